@@ -1,0 +1,1 @@
+"""The compiler: from an Edge graph to SPIR-V, plans and weights."""

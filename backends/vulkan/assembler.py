@@ -1,0 +1,205 @@
+"""Turns scheduled graphs into the program of `program.fbs`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from executorch.exir.tensor import scalar_type_enum
+
+from .codegen.glslang import Source, compile_sources
+from .codegen.shader import Context
+from .index import Index
+from .ir import Argument, Graph, Node, Tensor
+from .kernels import alternatives
+from .kernels.base import Alternative, Dispatch
+from .layout import Layout
+from .options import Options
+from .passes.binding import Binding, bind
+from .passes.schedule import Waves, lifetimes
+from .resources import Resources
+from .sizes import SizeProgram
+from .weights import Weights
+
+Json = dict[str, Any]
+
+
+def _flags(names: Sequence[str]) -> str | int:
+    return " ".join(names) or 0
+
+
+class Assembler:
+    """Holds what the plans of a program share: sizes, shaders, pipelines and weights."""
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._graph, self._options = graph, options
+        self.weights = Weights(options.external_constants_max_data_bytes)
+        self._sizes = SizeProgram(graph.symbols)
+        for condition, meaning in graph.requirements.items():
+            self._sizes.require(condition, meaning)
+        self._sources: dict[Source, int] = {}
+        self._pipelines: dict[str, int] = {}
+        self._plans: list[Json] = []
+
+    def add_plan(
+        self,
+        name: str,
+        suits: Sequence[str],
+        graph: Graph,
+        waves: Waves,
+        layouts: dict[Tensor, Layout],
+        owners: Mapping[Tensor, Tensor],
+    ) -> None:
+        context = Context(self._options, layouts)
+        spans, last_wave = lifetimes(graph, waves, owners), max(len(waves) - 1, 0)
+        steps: list[tuple[Node, list[Alternative]]] = []
+        constants: dict[Tensor, None] = {}
+        for number, wave in enumerate(waves):
+            for node in wave:
+                *better, last = alternatives(node, context)
+                # What only another plan's devices would run is dead weight in this one.
+                kept = [choice for choice in better if not choice.suits or set(choice.suits) & set(suits)]
+                steps.append((node, [*kept, last]))
+                for tensor in (t for choice in steps[-1][1] for d in choice.dispatches for t in d.shader.accessors):
+                    if tensor.is_constant:
+                        constants[tensor] = None
+                    elif tensor is context.status:
+                        spans[tensor] = (0, last_wave)
+                    elif tensor not in (*node.inputs, *node.outputs):
+                        spans[tensor] = (number, number)
+
+        resources = Resources(layouts, self.weights)
+        resources.add_scratch(dict.fromkeys(spans, (0, last_wave)) if self._options.skip_memory_planning else spans)
+        resources.add_states(graph.states)
+        resources.add_constants(constants)
+        resources.places.update({tensor: resources.places[owner] for tensor, owner in owners.items()})
+
+        def location(value: Tensor | Index) -> Json:
+            place = resources.places.get(value) if isinstance(value, Tensor) and value.numel else None
+            return {"buffer": place.resource, "offset": place.offset, "size": place.size} if place else dict(_NOWHERE)
+
+        self._plans.append(
+            {
+                "name": name,
+                "suits": _flags(suits),
+                "buffers": resources.buffers,
+                "images": resources.images,
+                "inputs": [location(argument.value) for argument in graph.inputs],
+                "outputs": [location(argument.value) for argument in graph.outputs],
+                **({"status": location(context.status), "faults": context.faults} if context.status in spans else {}),
+                "steps": [self._step(node, choices, resources, layouts) for node, choices in steps],
+                "tensors": _tensor_table(graph, resources, layouts),
+            }
+        )
+
+    def _step(
+        self, node: Node, choices: list[Alternative], resources: Resources, layouts: Mapping[Tensor, Layout]
+    ) -> Json:
+        origin = node.origin
+        return {
+            **{"name": origin.name, "operators": origin.operators, "module": origin.module, "source": origin.source},
+            "alternatives": [
+                {
+                    "name": choice.name,
+                    "features": _flags(choice.features),
+                    **({"matrix_shape": choice.matrix_shape} if choice.matrix_shape else {}),
+                    "suits": _flags(choice.suits),
+                    "guard": -1 if choice.guard == 1 else self._sizes.slot(choice.guard),
+                    "dispatches": [self._dispatch(dispatch, resources, layouts) for dispatch in choice.dispatches],
+                }
+                for choice in choices
+            ],
+        }
+
+    def _dispatch(self, dispatch: Dispatch, resources: Resources, layouts: Mapping[Tensor, Layout]) -> Json:
+        shader, places = dispatch.shader, resources.places
+        bindings = bind({tensor: (use.reads, use.writes) for tensor, use in shader.accessors.items()}, places)
+        addresses = {
+            tensor: (number, places[tensor].offset - binding.place.offset if len(binding.tensors) > 1 else None)
+            for number, binding in enumerate(bindings)
+            for tensor in binding.tensors
+        }
+        hooks, push = shader.hooks(addresses, len(bindings))
+        pipeline = {
+            "shader": self._sources.setdefault(
+                Source(shader.file, tuple(shader.defines.items()), hooks), len(self._sources)
+            ),
+            "specialization": dispatch.specialization,
+            "descriptors": [_descriptor(binding) for binding in bindings],
+            "push_words": len(push),
+            "uniform_words": len(shader.uniforms),
+            "workgroup": [dispatch.threads, 1, 1],
+            "shared_bytes": dispatch.shared_bytes,
+            "subgroup_size": dispatch.subgroup_size,
+        }
+        return {
+            "pipeline": self._pipelines.setdefault(json.dumps(pipeline), len(self._pipelines)),
+            "bindings": [
+                {
+                    **{"resource": b.place.resource, "offset": b.place.offset, "size": b.place.size},
+                    "access": _flags(["Read"] * b.reads + ["Write"] * b.writes),
+                }
+                for b in bindings
+            ],
+            "push": push,
+            "uniforms": [self._sizes.slot(size) for size in shader.uniforms],
+            "grid": [self._sizes.slot(size) for size in dispatch.grid],
+            "flops": dispatch.flops,
+            "bytes": sum(layouts[tensor].size(tensor.shape) for tensor in shader.accessors),
+        }
+
+    def _argument(self, argument: Argument) -> Json:
+        value = argument.value
+        if isinstance(value, Index):
+            return {"kind": "Int", "sizes": [self._sizes.slot(value)], "upper_bounds": [], "dim_order": []}
+        return {
+            "kind": "Tensor",
+            "scalar_type": int(scalar_type_enum(value.dtype)),
+            "sizes": [self._sizes.slot(size) for size in value.shape],
+            "upper_bounds": [size.high for size in value.shape],
+            "dim_order": argument.dim_order,
+        }
+
+    def finish(self) -> Json:
+        inputs, outputs = ([*map(self._argument, group)] for group in (self._graph.inputs, self._graph.outputs))
+        compiled = zip(self._sources, compile_sources(self._sources), strict=True)
+        return {
+            "sizes": self._sizes.instructions,
+            "checks": self._sizes.checks,
+            "inputs": inputs,
+            "outputs": outputs,
+            "shaders": [
+                {"name": source.file, "spirv": np.frombuffer(code, "<u4").tolist()} for source, code in compiled
+            ],
+            "pipelines": [json.loads(pipeline) for pipeline in self._pipelines],
+            "plans": self._plans,
+            **({"state_key": "shared"} if self._options.share_state else {}),
+            "warm_up": self._options.warmup_execute_after_compile,
+        }
+
+
+_NOWHERE = {"buffer": 0, "offset": 0, "size": 0}
+
+
+def _descriptor(binding: Binding) -> str:
+    return "StorageBuffer" if not binding.place.is_image else "StorageImage" if binding.writes else "SampledImage"
+
+
+def _tensor_table(graph: Graph, resources: Resources, layouts: Mapping[Tensor, Layout]) -> list[Json]:
+    steps: dict[Tensor, list[int]] = {tensor: [0] for tensor in graph.input_tensors}
+    for number, node in enumerate(graph.nodes):
+        for tensor in (*node.inputs, *node.outputs):
+            steps.setdefault(tensor, []).append(number)
+    for tensor in graph.output_tensors:
+        steps.setdefault(tensor, []).append(len(graph.nodes) - 1)
+    return [
+        {
+            **{"name": tensor.name, "shape": str(list(tensor.shape)), "representation": str(layouts[tensor])},
+            **{"in_image": place.is_image, "resource": place.resource, "offset": place.offset},
+            **{"size": layouts[tensor].size(tensor.shape), "first_step": used[0], "last_step": used[-1]},
+        }
+        for tensor, used in steps.items()
+        if (place := resources.places.get(tensor)) is not None
+    ]

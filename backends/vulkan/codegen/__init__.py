@@ -1,0 +1,1 @@
+"""Expressions and accessors as GLSL, and GLSL as SPIR-V."""

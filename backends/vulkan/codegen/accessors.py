@@ -1,0 +1,134 @@
+"""GLSL that declares, reads and writes a tensor in each representation. `docs/shaders.md` has the layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..expr import FLOAT, INT, dtype_name, kind_of
+from ..layout import Layout
+from .primitives import QUAD_TYPES
+
+# For each stored dtype: a buffer's element type, and the image format in GLSL and in the program.
+_FORMATS = {
+    torch.float32: ("vec4", "rgba32f", "Rgba32Float"),
+    torch.float16: ("uvec2", "rgba16f", "Rgba16Float"),
+    torch.bfloat16: ("uvec2", "rgba16ui", "Rgba16Uint"),
+    torch.int16: ("uvec2", "rgba16ui", "Rgba16Uint"),
+    torch.int32: ("ivec4", "rgba32ui", "Rgba32Uint"),
+    torch.int64: ("uvec2", "rgba32ui", "Rgba32Uint"),
+    **dict.fromkeys((torch.int8, torch.uint8, torch.bool), ("uint", "r32ui", "R32Uint")),
+}
+
+
+def image_format(dtype: torch.dtype) -> str:
+    return _FORMATS[dtype][2]
+
+
+@dataclass
+class Accessor:
+    """One tensor in one shader. It records how it is used, and declares just that."""
+
+    name: str
+    layout: Layout
+    saturates: bool  # fp32 values in fp16 storage: one that is too large stays finite
+    reads: bool = False
+    writes: bool = False
+    uses_texels: bool = False
+    uses_words: bool = False
+
+    @property
+    def kind(self) -> torch.dtype:
+        return kind_of(self.layout.dtype)
+
+    def _decode(self, bits: str) -> str:
+        dtype = self.layout.dtype
+        return bits if dtype in (FLOAT, INT) else f"decode_{dtype_name(dtype)}({bits})"
+
+    def _encode(self, quad: str) -> str:
+        dtype = self.layout.dtype
+        quad = f"saturate_float16({quad})" if self.saturates else quad
+        is_native = dtype in (FLOAT, INT) or (dtype is torch.float16 and not self.layout.is_buffer)
+        return quad if is_native else f"encode_{dtype_name(dtype)}({quad})"
+
+    def _places(self, texel: Sequence[str]) -> list[str]:
+        """Where a texel is: one place, or for int64 four buffer elements or two image texels."""
+        is_long = self.layout.dtype is torch.int64
+        self.uses_texels = True
+        if self.layout.is_buffer:
+            position = f"{self.name}_base + {texel[0]}"
+            return (
+                [f"{self.name}[4 * ({position}) + {i}]" for i in range(4)] if is_long else [f"{self.name}[{position}]"]
+            )
+        xs = [f"2 * {texel[0]}", f"2 * {texel[0]} + 1"] if is_long else [texel[0]]
+        return [f"ivec{len(texel)}({', '.join((x, *texel[1:]))})" for x in xs]
+
+    def read_texel(self, texel: Sequence[str]) -> str:
+        self.reads = True
+        dtype, places = self.layout.dtype, self._places(texel)
+        if self.layout.is_buffer:
+            return f"uvec2[4]({', '.join(places)})" if dtype is torch.int64 else self._decode(places[0])
+        fetched = ", ".join(f"texelFetch({self.name}, {place}, 0)" for place in places)
+        if dtype in (FLOAT, torch.float16):
+            return fetched
+        return self._decode({1: "{}.x", 2: "join_halves({})", 4: "ivec4({})", 8: "{}"}[dtype.itemsize].format(fetched))
+
+    def write_texel(self, texel: Sequence[str], quad: str) -> list[str]:
+        self.writes = True
+        dtype, places = self.layout.dtype, self._places(texel)
+        if self.layout.is_buffer:
+            parts = [f"{quad}[{lane}]" for lane in range(4)] if dtype is torch.int64 else [self._encode(quad)]
+            return [f"{place} = {part};" for place, part in zip(places, parts, strict=True)]
+        if dtype is torch.int64:
+            parts = [f"uvec4({quad}[{lane}], {quad}[{lane + 1}])" for lane in (0, 2)]
+        elif dtype in (FLOAT, torch.float16):
+            parts = [self._encode(quad)]
+        else:
+            parts = [("split_halves({})" if dtype.itemsize == 2 else "uvec4({})").format(self._encode(quad))]
+        return [f"imageStore({self.name}, {place}, {part});" for place, part in zip(places, parts, strict=True)]
+
+    def _word(self, texel: str, lane: str) -> tuple[str, str]:
+        """The index of the word in which an element starts, and its first bit there."""
+        self.uses_words = True
+        size = self.layout.dtype.itemsize
+        return f"{size} * ({self.name}_base + {texel}) + (({lane} * {size}) >> 2)", f"({lane} * {8 * size}) & 31"
+
+    def read_element(self, texel: str, lane: str) -> str:
+        """From a buffer, through the same declaration as `write_element`, so that the two stay in order."""
+        self.reads = True
+        dtype, words, (word, bit) = self.layout.dtype, f"{self.name}_words", self._word(texel, lane)
+        if dtype is torch.int64:
+            return f"uvec2({words}[{word}], {words}[{word} + 1])"
+        if dtype.itemsize == 4:
+            return f"{'uintBitsToFloat' if dtype is FLOAT else 'int'}({words}[{word}])"
+        return self._decode(f"{_FORMATS[dtype][0]}({words}[{word}] >> ({bit}))") + ".x"
+
+    def write_element(self, texel: str, lane: str, value: str) -> list[str]:
+        """To a buffer, leaving the rest of the texel alone."""
+        self.writes = True
+        dtype, words, (word, bit) = self.layout.dtype, f"{self.name}_words", self._word(texel, lane)
+        if dtype is torch.int64:
+            return [f"{words}[{word}] = {value}.x;", f"{words}[{word} + 1] = {value}.y;"]
+        if dtype.itemsize == 4:
+            return [f"{words}[{word}] = {'floatBitsToUint' if dtype is FLOAT else 'uint'}({value});"]
+        self.reads = True
+        bits = f"uvec2({self._encode(f'{QUAD_TYPES[self.kind]}({value})')}).x"
+        return [f"STORE_BITS({words}[{word}], {bits}, {bit}, {8 * dtype.itemsize})"]
+
+    def declaration(self, binding: int, base: str) -> list[str]:
+        """`base` is the tensor's offset in the binding, in texels."""
+        element, image, _ = _FORMATS[self.layout.dtype]
+        if not self.layout.is_buffer:
+            prefix, suffix = "u" * image.endswith("ui"), self.layout.storage[-2:].upper()
+            if self.writes:
+                return [f"layout(binding = {binding}, {image}) writeonly uniform {prefix}image{suffix} {self.name};"]
+            return [f"layout(binding = {binding}) uniform {prefix}sampler{suffix} {self.name};"]
+        access = "readonly" if not self.writes else "coherent" if self.reads and self.uses_words else ""
+        head = f"layout(binding = {binding}, std430) {access} buffer"
+        return [
+            *[f"{head} {self.name}_texels {{ {element} {self.name}[]; }};"] * self.uses_texels,
+            *[f"{head} {self.name}_elements {{ uint {self.name}_words[]; }};"] * self.uses_words,
+            f"#define {self.name}_base {base}",
+        ]

@@ -1,0 +1,329 @@
+"""Writes the body of one hook.
+
+A hook computes several neighbouring elements, its lanes, as plain scalar code. Lanes whose loads land
+in one texel share that load, so vector access follows from the index algebra alone.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..errors import InvalidGraph
+from ..expr import (
+    BOOL,
+    FLOAT,
+    INT,
+    LONG,
+    Choose,
+    Const,
+    Expr,
+    Fold,
+    FromIndex,
+    Load,
+    Lookup,
+    Op,
+    Slot,
+    constant,
+    kind_of,
+)
+from ..index import (
+    Atom,
+    Axis,
+    Binary,
+    Index,
+    IsNegative,
+    Minimum,
+    Quotient,
+    Remainder,
+    Shape,
+    as_index,
+    coefficients,
+    extents,
+    flatten,
+    indices,
+    minimum,
+    product,
+)
+from ..ir import Tensor
+from ..term import substitute
+from .folds import combine, start_values
+from .primitives import QUAD_TYPES, SCALAR_TYPES, conversion, literal, template
+
+if TYPE_CHECKING:
+    from .shader import Shader
+
+_MOST_UNROLLED = 32
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive points of an axis. The first is inside it and a multiple of 4; the others may lie past its end."""
+
+    axis: Axis
+    start: Index
+    count: int = 4
+
+    def inside(self, lane: int) -> Index:
+        if lane == 0 or self.axis.extent % self.count == 0:
+            return as_index(1)
+        return self.start + lane < self.axis.extent
+
+    def point(self, lane: int, *, safe: bool) -> Index:
+        """`safe` pulls a point past the end back to the last one."""
+        return (
+            minimum(self.start + lane, self.axis.extent - 1) if safe and self.inside(lane) != 1 else self.start + lane
+        )
+
+
+def lanes_of(runs: Sequence[Run]) -> list[tuple[int, ...]]:
+    return list(itertools.product(*(range(run.count) for run in runs)))
+
+
+class Emitter:
+    def __init__(self, shader: Shader, variables: dict[Axis, str]) -> None:
+        self.shader, self.lines = shader, list[str]()
+        self._variables = variables
+        self._known: ChainMap[Any, Any] = ChainMap()  # what each open block has computed
+        self._names = itertools.count()
+
+    def line(self, *texts: str) -> None:
+        self.lines += ["  " * len(self._known.maps) + text for text in texts]
+
+    @contextmanager
+    def block(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{")
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.line("}")
+
+    def variable(self, type_name: str, initial: str | None = None) -> str:
+        name = f"v{next(self._names)}"
+        self.line(f"{type_name} {name}{'' if initial is None else f' = {initial}'};")
+        return name
+
+    def let(self, type_name: str, text: str) -> str:
+        """A name for a value, shared with every equal text in scope."""
+        if text.isidentifier():
+            return text
+        if text not in self._known:
+            self._known[text] = self.variable(type_name, text)
+        return self._known[text]  # type: ignore[no-any-return]
+
+    def quad(self, kind: torch.dtype, values: Sequence[str]) -> str:
+        return self.let(QUAD_TYPES[kind], f"{QUAD_TYPES[kind]}({', '.join(values)})")
+
+    def primitive(self, name: str, kind: torch.dtype, *args: str, result: torch.dtype | None = None) -> str:
+        return self.let(SCALAR_TYPES[result or kind], template(name, kind).format(*args))
+
+    # Indices
+
+    def index(self, value: Index) -> str:
+        if not value.varies:
+            return self.shader.parameter(value)
+        parts = []
+        for atoms, factor in coefficients(value).items():
+            scale = [] if factor == 1 and atoms else [self.shader.parameter(factor)]
+            parts.append(" * ".join([*map(self._atom, atoms), *scale]))
+        return self.let("int", " + ".join(parts))
+
+    def condition(self, value: Index) -> str:
+        tests = [atom for atom in value.children if isinstance(atom, IsNegative)]
+        if not value.varies or product(test.index for test in tests) != value:
+            return f"{self.index(value)} != 0"
+        return self.let("bool", " && ".join(f"{self.index(test.value)} < 0" for test in tests))
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Axis):
+            if atom not in self._variables:
+                raise InvalidGraph(f"{self.shader.file} does not supply the axis {atom}")
+            return self._variables[atom]
+        if isinstance(atom, IsNegative):
+            return f"int({self.index(atom.value)} < 0)"
+        if isinstance(atom, Lookup):
+            return self._lookup(atom)
+        assert isinstance(atom, Binary)
+        if isinstance(atom, Quotient):
+            return self._quotient(atom)
+        left, right = self.index(atom.left), self.index(atom.right)
+        if isinstance(atom, Remainder):
+            return self.let("int", f"{left} - {self._quotient(atom)} * {right}")
+        return self.let("int", f"{'min' if isinstance(atom, Minimum) else 'max'}({left}, {right})")
+
+    def _quotient(self, atom: Binary) -> str:
+        left, divisor = self.index(atom.left), atom.right.static
+        if divisor in (2, 4):
+            return self.let("int", f"{left} >> {divisor // 2}")
+        if atom.left.low < 0:
+            return self.let("int", f"floor_divide({left}, {self.index(atom.right)})")
+        if divisor is not None and atom.left.high * divisor < 1 << 32:
+            reciprocal = as_index(-(-(1 << 32) // divisor))
+            return self.let("int", f"multiply_high({left}, {self.shader.parameter(reciprocal)})")
+        return self.let("int", f"int(uint({left}) / uint({self.index(atom.right)}))")
+
+    def _lookup(self, atom: Lookup) -> str:
+        if atom not in self._known:
+            value, extent = self.scalar(atom.value), self.index(atom.extent)
+            value = self.let("int", f"long_saturate({value})") if atom.value.kind is LONG else value
+            if atom.checked:
+                self.line(f"if (uint({value}) >= uint({extent})) {{ {self.shader.fault('an index is out of range')} }}")
+            self._known[atom] = self.let("int", f"max(min({value}, {extent} - 1), 0)")
+        return self._known[atom]  # type: ignore[no-any-return]
+
+    # Values
+
+    def scalar(self, value: Expr) -> str:
+        return self.values(value)[0]
+
+    def values(self, value: Expr, *runs: Run, fill: Const | None = None) -> list[str]:
+        """The value at each lane, last run fastest. Past the end of an axis it is `fill`, or else arbitrary."""
+        used = [position for position, run in enumerate(runs) if run.axis in value.axes]
+        key = (value, tuple(runs[position] for position in used))
+        if key not in self._known:
+            self._known[key] = dict(zip(lanes_of(key[1]), self._evaluate(*key), strict=True))
+        results = [self._known[key][tuple(lane[position] for position in used)] for lane in lanes_of(runs)]
+        if fill is not None:
+            for position, lane in enumerate(lanes_of(runs)):
+                inside = product(run.inside(i) for run, i in zip(runs, lane, strict=True))
+                if inside != 1:
+                    chosen = (self.condition(inside), results[position], literal(fill))
+                    results[position] = literal(fill) if inside == 0 else self.primitive("where", value.kind, *chosen)
+        return results
+
+    def _evaluate(self, value: Expr, runs: tuple[Run, ...]) -> list[str]:
+        if isinstance(value, Const):
+            return [literal(value)]
+        if isinstance(value, Op):
+            lanes = zip(*(self.values(argument, *runs) for argument in value.args), strict=True)
+            source = value.args[-1].kind
+            if value.name == "cast":
+                return [self.let(SCALAR_TYPES[value.kind], conversion(x, source, value.kind)) for (x,) in lanes]
+            return [self.primitive(value.name, source, *args, result=value.kind) for args in lanes]
+        if isinstance(value, Load):
+            return self._load(value, runs)
+        if isinstance(value, Choose):
+            return self._choose(value, runs)
+        if isinstance(value, Fold):
+            return self._fold(value, runs)
+        if isinstance(value, Slot):
+            return [value.name + "".join(f"[{self.index(i)}]" for i in lane) for lane in _spread(value.lanes, runs, ())]
+        assert isinstance(value, FromIndex)
+        points = _spread([value.index], runs, runs if value.reads_memory else ())
+        if value.kind is BOOL and value.index.interval == (0, 1):
+            return [self.let("bool", self.condition(index)) for (index,) in points]
+        return [
+            self.let(SCALAR_TYPES[value.kind], conversion(self.index(index), INT, value.kind)) for (index,) in points
+        ]
+
+    def _load(self, load: Load, runs: tuple[Run, ...]) -> list[str]:
+        accessor = self.shader.accessor(load.tensor)
+        texel, lane = accessor.layout.locate(load.tensor.shape, load.index)
+
+        def stays_in_texel(run: Run) -> bool:
+            points = _spread((*texel, lane), [run], ())
+            return len({point[:-1] for point in points}) == 1 and all(point[-1].static is not None for point in points)
+
+        results = []
+        for *place, position in _spread((*texel, lane), runs, [run for run in runs if not stays_in_texel(run)]):
+            quad = accessor.read_texel([self.index(coordinate) for coordinate in place])
+            # Indexing the buffer itself, and not a copy of its texel, loads four bytes and not sixteen.
+            if position.static is not None or not (accessor.layout.is_buffer and accessor.layout.dtype.itemsize == 4):
+                quad = self.let(QUAD_TYPES[accessor.kind], quad)
+            element = conversion(f"{quad}[{self.index(position)}]", accessor.kind, load.kind)
+            results.append(element if position.static is not None else self.let(SCALAR_TYPES[load.kind], element))
+        return results
+
+    def _choose(self, branch: Choose, runs: tuple[Run, ...]) -> list[str]:
+        for position, run in enumerate(runs):
+            if len(set(_spread([branch.condition], [run], ()))) > 1:
+                others = (*runs[:position], *runs[position + 1 :])
+                parts = [substitute(branch, {run.axis: run.point(lane, safe=True)}) for lane in range(run.count)]
+                texts = [dict(zip(lanes_of(others), self.values(part, *others), strict=True)) for part in parts]
+                return [texts[lane[position]][(*lane[:position], *lane[position + 1 :])] for lane in lanes_of(runs)]
+        condition = _spread([branch.condition], runs, ())[0][0]
+        if condition.static is not None:
+            return self.values(branch.then if condition.static else branch.otherwise, *runs)
+        test, results = self.condition(condition), [self.variable(SCALAR_TYPES[branch.kind]) for _ in lanes_of(runs)]
+        for head, side in ((f"if ({test})", branch.then), ("else", branch.otherwise)):
+            with self.block(head):
+                self.assign(results, self.values(side, *runs))
+        return results
+
+    def assign(self, variables: Sequence[str], values: Sequence[str]) -> None:
+        self.line(" ".join(f"{variable} = {value};" for variable, value in zip(variables, values, strict=True)))
+
+    @contextmanager
+    def loops(self, axes: Sequence[Axis]) -> Iterator[None]:
+        sizes = [axis.extent.static for axis in axes]
+        unrolled = None not in sizes and math.prod(size or 0 for size in sizes) <= _MOST_UNROLLED
+        outer = dict(self._variables)
+        with ExitStack() as stack:
+            for axis in axes:
+                name = self._variables[axis] = f"k{next(self._names)}"
+                bound = axis.extent if unrolled else self.index(axis.extent)
+                stack.enter_context(
+                    self.block(f"{'[[unroll]] ' * unrolled}for (int {name} = 0; {name} < {bound}; ++{name})")
+                )
+            yield
+        self._variables = outer
+
+    def _fold(self, fold: Fold, runs: tuple[Run, ...]) -> list[str]:
+        start = start_values(fold)
+        totals = [[self.variable(SCALAR_TYPES[part.kind], literal(part)) for part in start] for _ in lanes_of(runs)]
+        with self.loops(fold.over):
+            position = [self.index(flatten(indices(fold.over), extents(fold.over))) for _ in start[1:]]
+            for total, element in zip(totals, self.values(fold.body, *runs), strict=True):
+                self.assign(total, combine(self, fold, total, [element, *position]))
+        return [total[-1] for total in totals]
+
+    # Stores
+
+    def store_texel(self, tensor: Tensor, texel: Shape, values: Sequence[str]) -> None:
+        accessor = self.shader.accessor(tensor)
+        self.line(
+            *accessor.write_texel([self.index(coordinate) for coordinate in texel], self.quad(accessor.kind, values))
+        )
+
+    def store_element(self, tensor: Tensor, index: Shape, value: str) -> None:
+        accessor = self.shader.accessor(tensor)
+        (texel,), lane = accessor.layout.locate(tensor.shape, index)
+        self.line(*accessor.write_element(self.index(texel), self.index(lane), value))
+
+    def store(self, tensor: Tensor, index: Shape, dim: int | None, values: Sequence[str]) -> None:
+        """Store four values from `index` on along a dimension, where `index` is a multiple of 4, up to its end."""
+        layout = self.shader.context.layouts[tensor]
+        run = Run(Axis(0, as_index(1)), as_index(0)) if dim is None else Run(Axis(0, tensor.shape[dim]), index[dim])
+        if layout.packed == dim and layout.is_aligned(tensor.shape):
+            if kind_of(layout.dtype) is not kind_of(tensor.dtype):
+                values = [self._narrow(value, run.inside(lane)) for lane, value in enumerate(values)]
+            self.store_texel(tensor, layout.locate(tensor.shape, index)[0], values)
+            return
+        for lane, value in enumerate(values):
+            if run.inside(lane) != 0:
+                with self.block("" if run.inside(lane) == 1 else f"if ({self.condition(run.inside(lane))})"):
+                    self.store_element(tensor, tuple(i + lane * (d == dim) for d, i in enumerate(index)), value)
+
+    def _narrow(self, value: str, inside: Index) -> str:
+        fault = self.shader.fault("an int64 value does not fit the 32 bits of downcast_64_bit")
+        narrow = conversion(value, LONG, INT)
+        self.line(f"if ({self.condition(inside)} && to_long({narrow}) != {value}) {{ {fault} }}")
+        return narrow
+
+
+def _spread(values: Sequence[Index], runs: Sequence[Run], safe: Sequence[Run]) -> list[Shape]:
+    """The values at each lane."""
+    points = (
+        {run.axis: run.point(i, safe=run in safe) for run, i in zip(runs, lane, strict=True)} for lane in lanes_of(runs)
+    )
+    return [tuple(substitute(value, point) for value in values) for point in points]
+
+
+ZERO = constant(0, FLOAT)

@@ -1,0 +1,131 @@
+"""A hand-written shader together with its generated file of hooks.
+
+Structure is baked into the text and extents are passed as values, so that layers that differ only in
+size share a pipeline. No name from the model ever reaches the text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+
+from ..expr import FLOAT
+from ..index import Axis, Index, IndexLike, as_index
+from ..ir import Origin, Tensor
+from ..layout import Layout
+from ..options import Options
+from .accessors import Accessor
+from .emitter import Emitter
+
+PUSH_WORDS = 32  # the 128 bytes that Vulkan guarantees
+_EXTENT_WORDS = 26  # the rest are for offsets into shared bindings
+_LARGEST_LITERAL = 4  # up to here a number is structure: a lane, a stride, a padding
+
+
+@dataclass
+class Context:
+    """What the shaders of one plan share."""
+
+    options: Options
+    layouts: dict[Tensor, Layout]
+    faults: list[str] = field(default_factory=list)
+    status: Tensor = field(default_factory=lambda: Tensor("status", (), torch.int32))
+
+    def __post_init__(self) -> None:
+        self.layouts[self.status] = Layout("buffer", (), torch.int32)
+
+    def scratch(self, shape: Sequence[IndexLike], dtype: torch.dtype = FLOAT) -> Tensor:
+        """A row-major buffer that lives for one step."""
+        tensor = Tensor("scratch", tuple(map(as_index, shape)), dtype)
+        self.layouts[tensor] = Layout("buffer", tuple(range(len(shape))), dtype)
+        return tensor
+
+
+class Shader:
+    def __init__(self, file: str, context: Context, origin: Origin) -> None:
+        self.file, self.context, self._origin = file, context, origin
+        self.accessors: dict[Tensor, Accessor] = {}
+        self.push: list[int] = []
+        self.uniforms: list[Index] = []
+        self.defines: dict[str, str] = {}  # passed on the command line, so that they can enable extensions
+        self._lines: list[str] = []
+        self._pushed: dict[int, str] = {}
+
+    def define(self, **macros: int | str) -> None:
+        """Structure: another value means another pipeline."""
+        self.defines.update(
+            {name: str(int(value) if isinstance(value, bool) else value) for name, value in macros.items()}
+        )
+
+    def sizes(self, **macros: IndexLike) -> None:
+        """Extents: macros for values that the dispatch passes."""
+        for name, size in macros.items():
+            self._pushed.clear()
+            self._lines.append(f"#define {name} {self.parameter(as_index(size), structural=False)}")
+
+    def declare(self, text: str) -> None:
+        self._lines.append(text)
+
+    @contextmanager
+    def hook(self, signature: str, **arguments: Axis) -> Iterator[Emitter]:
+        """A function. Each keyword names an int argument, which the shader must keep inside its axis."""
+        # Two extents that happen to be equal would give this layer a text of its own.
+        self._pushed.clear()
+        emitter = Emitter(self, {axis: name for name, axis in arguments.items()})
+        yield emitter
+        self._lines += [f"{signature} {{", *emitter.lines, "}"]
+
+    def parameter(self, size: Index, *, structural: bool = True) -> str:
+        """GLSL for a value that all invocations share."""
+        value = size.static
+        if value is None:
+            if size not in self.uniforms:
+                self.uniforms.append(size)
+            position = self.uniforms.index(size)
+            return f"dynamic[{position // 4}].{'xyzw'[position % 4]}"
+        if value not in self._pushed:
+            if (structural and abs(value) <= _LARGEST_LITERAL) or len(self.push) >= _EXTENT_WORDS:
+                return f"({value})" if value < 0 else str(value)
+            self._pushed[value] = f"p{len(self.push)}"
+            self.push.append(value)
+        return self._pushed[value]
+
+    def accessor(self, tensor: Tensor) -> Accessor:
+        if tensor not in self.accessors:
+            layout = self.context.layouts[tensor]
+            saturates = layout.dtype is torch.float16 and tensor.dtype is not torch.float16
+            self.accessors[tensor] = Accessor(f"tensor{len(self.accessors)}", layout, saturates)
+        return self.accessors[tensor]
+
+    def fault(self, cause: str) -> str:
+        """Statements that make the call fail."""
+        where = ", ".join(part for part in (self._origin.name, self._origin.source) if part)
+        message, faults = f"{cause} ({where})", self.context.faults
+        if message not in faults:
+            faults.append(message)
+        code = self.parameter(as_index(faults.index(message) + 1), structural=False)
+        return " ".join(["faulted = true;", *self.accessor(self.context.status).write_element("0", "0", code)])
+
+    def hooks(self, places: Mapping[Tensor, tuple[int, int | None]], uniform_binding: int) -> tuple[str, list[int]]:
+        """The generated file and the push constants, given each tensor's binding and, if it shares that, byte offset."""
+        push, declarations = list(self.push), []
+        for tensor, accessor in self.accessors.items():
+            binding, offset = places[tensor]
+            base = str((offset or 0) // (4 * accessor.layout.dtype.itemsize))
+            if offset is not None and len(push) < PUSH_WORDS:
+                push.append(int(base))
+                base = f"p{len(push) - 1}"
+            declarations += accessor.declaration(binding, base)
+        if push:
+            declarations.append(
+                f"layout(push_constant) uniform Push {{ {' '.join(f'int p{i};' for i in range(len(push)))} }};"
+            )
+        if self.uniforms:
+            count = -(-len(self.uniforms) // 4)
+            declarations.append(
+                f"layout(binding = {uniform_binding}, std140) uniform Sizes {{ ivec4 dynamic[{count}]; }};"
+            )
+        return "\n".join([*declarations, *self._lines, ""]), push

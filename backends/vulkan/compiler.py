@@ -1,0 +1,75 @@
+"""The compiler's driver, and ExecuTorch's entry to it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch.export import ExportedProgram
+
+from .assembler import Assembler
+from .ir import Graph
+from .kernels.base import DESKTOP, EVERY_CLASS, MOBILE_BUFFER, MOBILE_TEXTURE, SOFTWARE
+from .lowering.program import lower_program
+from .options import Options
+from .passes.cleanup import remove_result_copies
+from .passes.fusion import fuse
+from .passes.in_place import update_in_place
+from .passes.representations import assign_representations
+from .passes.schedule import schedule
+from .passes.splits import group_splits
+from .passes.verify import verify
+from .rewrites import rewrite
+from .serialize import serialize
+
+OPTIONS_KEY = "options"
+
+
+class VulkanAotBackend(BackendDetails):  # type: ignore[misc]
+    """ExecuTorch finds a backend by the name of its class."""
+
+    @staticmethod
+    def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
+        given = next((spec.value for spec in compile_specs if spec.key == OPTIONS_KEY), b"{}")
+        return compile_program(edge_program, Options.from_bytes(given))
+
+
+def _run(step: Callable[..., Any], graph: Graph, *args: Any) -> Any:
+    result = step(graph, *args)
+    verify(graph, step.__name__)
+    return result
+
+
+def compile_program(program: ExportedProgram, options: Options) -> PreprocessResult:
+    if options.fuse:
+        rewrite(program)
+    graph = lower_program(program, options)
+    verify(graph, "lowering")
+    _run(remove_result_copies, graph)
+    if options.fuse:
+        _run(fuse, graph)
+
+    forced = options.storage_type_override
+    storages = (
+        {forced: EVERY_CLASS}
+        if forced
+        else {"buffer": (DESKTOP, MOBILE_BUFFER, SOFTWARE), "texture_2d": (MOBILE_TEXTURE,)}
+    )
+    assembler, handles = Assembler(graph, options), {}
+    for storage, suits in storages.items():
+        planned = copy.copy(graph)
+        planned.states = dict(graph.states)
+        layouts = _run(assign_representations, planned, options, storage)
+        if not forced and storage != "buffer" and all(layout.is_buffer for layout in layouts.values()):
+            continue
+        owners = _run(update_in_place, planned, layouts)
+        _run(group_splits, planned, layouts, owners)
+        waves = _run(schedule, planned, layouts, owners)
+        assembler.add_plan(storage, suits, planned, waves, layouts, owners)
+        handles.update(
+            {node.origin.name: node.origin.debug_handles for node in planned.nodes if node.origin.debug_handles}
+        )
+    return PreprocessResult(serialize(assembler.finish()), handles, assembler.weights.finish())

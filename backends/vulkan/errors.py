@@ -1,0 +1,13 @@
+"""The compiler's exceptions."""
+
+
+class Unsupported(Exception):
+    """A node cannot run on the GPU. The message is the reason shown in the partitioner's report."""
+
+
+class InvalidGraph(Exception):
+    """A lowering or a pass broke a rule of the IR: a fault in the compiler, not in the model."""
+
+
+class ShaderCompilerError(RuntimeError):
+    """glslang is missing or rejected a shader."""

@@ -1,0 +1,32 @@
+"""For each node, the dispatches that can compute it: a file per family of shaders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..codegen.shader import Context
+from ..ir import Call, Map, Node, Update
+from .base import Alternative
+from .contraction import contraction_alternatives
+from .depthwise import depthwise_alternatives
+from .elementwise import map_alternatives
+from .movement import Split, split_alternatives
+from .reduce import reduce_alternatives
+from .update import update_alternatives
+
+CALL_KERNELS: dict[str, Callable[[Call, Context], list[Alternative]]] = {
+    "contraction": contraction_alternatives,
+    "depthwise": depthwise_alternatives,
+}
+
+
+def alternatives(node: Node, context: Context) -> list[Alternative]:
+    """Best first. The last runs on any device."""
+    if isinstance(node, Map):
+        return reduce_alternatives(node, context) or map_alternatives(node, context)
+    if isinstance(node, Split):
+        return split_alternatives(node, context)
+    if isinstance(node, Update):
+        return update_alternatives(node, context)
+    assert isinstance(node, Call)
+    return CALL_KERNELS[node.kernel](node, context)

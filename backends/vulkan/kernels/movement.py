@@ -1,0 +1,140 @@
+"""The shaders for data that must really move: slice, split and transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..access import is_uniform, vector_dimension
+from ..codegen.primitives import QUAD_TYPES
+from ..codegen.shader import Context, Shader
+from ..expr import Fold, Load
+from ..index import Axis, Index, as_index, ceil_div, coefficients, indices, new_axis, total
+from ..ir import Map, Node, Store, Tensor
+from ..layout import Layout
+from ..term import Term
+from .base import Alternative, Counter, Dispatch, load_hook, power_of_two_above, texel_store_hook
+
+THREADS = 128
+MOST_PIECES = 3  # with the source, the four storage buffers of the floor
+_TRANSPOSE_THREADS, _TRANSPOSE_SIDE = 64, 8
+
+
+def axes_in_memory(node: Map, layout: Layout) -> list[Axis]:
+    return [node.axes[dim] for dim in layout.order] or [new_axis(1)]
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A map that takes every `step`th element of one dimension from `start` on."""
+
+    source: Tensor
+    dim: int
+    start: Index
+    step: Index
+
+    @staticmethod
+    def of(node: Node, layout: Layout) -> Slice | None:
+        if not (
+            isinstance(node, Map) and isinstance(load := node.value, Load) and layout.is_aligned(node.output.shape)
+        ):
+            return None
+        shape = node.output.shape
+        if len(load.index) != len(shape):
+            return None
+        changed = [
+            d for d, axis in enumerate(node.axes) if (load.index[d], load.tensor.shape[d]) != (axis.index, shape[d])
+        ]
+        if len(changed) != 1:
+            return None
+        parts = coefficients(load.index[changed[0]])
+        start, step = parts.pop((), as_index(0)), parts.pop((node.axes[changed[0]],), as_index(shape[changed[0]] == 1))
+        return Slice(load.tensor, changed[0], start, step) if not parts and step.low > 0 else None
+
+
+@dataclass(frozen=True, eq=False)
+class Split(Node):
+    """Slices of one dimension of one tensor, in one dispatch. `output` is the first piece's."""
+
+    pieces: tuple[Map, ...]
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(piece.output for piece in self.pieces)
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return tuple(piece.value for piece in self.pieces)
+
+    def map_terms(self, change: Callable[[Any], Any]) -> Split:
+        return Split(self.origin, self.output, tuple(piece.map_terms(change) for piece in self.pieces))
+
+
+def _three_counters(axes: Sequence[Axis], layout: Layout, dim: int) -> dict[str, Counter]:
+    """The texels of a tensor as [outer, position, inner], where position runs along a dimension."""
+    ordered, at = [axes[d] for d in layout.order], layout.order.index(dim)
+    is_packed = dim == layout.packed
+    return {
+        "outer": Counter.of(ordered[:at]),
+        "position": Counter.of([ordered[at]], 4 if is_packed else 1),
+        "inner": Counter.of(ordered[at + 1 :], 1 if is_packed else 4),
+    }
+
+
+def _slicing(file: str, node: Node, pieces: Sequence[Map], context: Context) -> Alternative:
+    shader, layout = Shader(f"{file}.comp", context, node.origin), context.layouts[node.output]
+    cuts = [cut for piece in pieces if (cut := Slice.of(piece, layout))]
+    source, dim, kind = cuts[0].source, cuts[0].dim, pieces[0].value.kind
+    axes = [new_axis(size) for size in source.shape]
+    counters = _three_counters(axes, layout, dim)
+    load_hook(shader, "load_source", Load(source, indices(axes)), None, **counters)
+    lengths = []
+    for number, (piece, cut) in enumerate(zip(pieces, cuts, strict=True)):
+        own = _three_counters(piece.axes, layout, dim)
+        result = Store.result(axes_in_memory(piece, layout), kind)
+        where = (piece.output, indices(piece.axes), layout.packed)
+        texel_store_hook(shader, f"store_piece{number}", *where, result, QUAD_TYPES[kind], **own)
+        lengths.append(own["position"].count)
+        shader.sizes(**{f"START{number}": cut.start, f"LENGTH{number}": lengths[-1]})
+    texels = counters["outer"].count * total(lengths) * counters["inner"].count
+    shader.define(THREADS=THREADS, TEXEL=QUAD_TYPES[kind], ALONG_PACKED=dim == layout.packed, PIECES=len(pieces))
+    shader.sizes(TEXELS=texels, INNER=counters["inner"].count, SOURCE_LENGTH=source.shape[dim], STEP=cuts[0].step)
+    return Alternative(file, [Dispatch(shader, ceil_div(texels, THREADS), THREADS)])
+
+
+def slice_alternative(node: Map, context: Context) -> Alternative | None:
+    return _slicing("slice", node, [node], context) if Slice.of(node, context.layouts[node.output]) else None
+
+
+def split_alternatives(node: Split, context: Context) -> list[Alternative]:
+    return [_slicing("split", node, node.pieces, context)]
+
+
+def transpose_alternative(node: Map, context: Context) -> Alternative | None:
+    """For a map whose largest input is packed along another axis than its output."""
+    layout = context.layouts[node.output]
+    if not node.loads or node.value.contains(Fold) or not layout.is_aligned(node.output.shape):
+        return None
+    load = max(node.loads, key=lambda load: load.tensor.numel)
+    source, (*others, down) = context.layouts[load.tensor], axes_in_memory(node, layout)
+    across = next((axis for axis in others if vector_dimension(load.index, axis) == source.packed), None)
+    if (
+        across is None
+        or source.packed is None
+        or not source.is_aligned(load.tensor.shape)
+        or is_uniform(load.index, down)
+    ):
+        return None
+
+    shader, kind = Shader("transpose.comp", context, node.origin), node.value.kind
+    outer = Counter.of([axis for axis in others if axis is not across])
+    load_hook(shader, "load_source", node.value, outer=outer, y=Counter.of([down]), x=Counter.of([across], 4))
+    where = (node.output, indices(node.axes), layout.packed, Store.result([down], kind), QUAD_TYPES[kind])
+    texel_store_hook(shader, "store_out", *where, outer=outer, x=Counter.of([across]), y=Counter.of([down], 4))
+    tile_y = min(power_of_two_above(ceil_div(down.extent, 4)), _TRANSPOSE_SIDE)
+    tile_x = _TRANSPOSE_THREADS // tile_y
+    shader.define(TILE_X=tile_x, TILE_Y=tile_y, TEXEL=QUAD_TYPES[kind])
+    shader.sizes(OUTER=outer.count, WIDTH=across.extent, HEIGHT=down.extent)
+    workgroups = outer.count * ceil_div(across.extent, 4 * tile_x) * ceil_div(down.extent, 4 * tile_y)
+    return Alternative("transpose", [Dispatch(shader, workgroups, _TRANSPOSE_THREADS)])

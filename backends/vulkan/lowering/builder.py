@@ -1,0 +1,116 @@
+"""The interface through which a lowering adds nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import Unsupported
+from ..expr import FLOAT, Expr, ExprLike, cast, kind_of
+from ..index import Axis, Index, IndexLike, Shape, as_index, axes_of, extents, indices
+from ..ir import Call, Graph, Map, Operand, Origin, Store, Tensor, Update
+from ..options import Options
+from .values import Stored, Value, View
+
+
+@dataclass(frozen=True)
+class Result:
+    """What the graph's metadata says of one result."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
+class Builder:
+    """Builds the nodes of one ATen operator. `shape` and `dtype` are those of its first result."""
+
+    def __init__(
+        self, graph: Graph, options: Options, origin: Origin, results: Sequence[Result], *, views_only: bool = False
+    ) -> None:
+        self.graph, self.options, self.origin, self.results = graph, options, origin, results
+        self._views_only = views_only
+        self._tensors = 0
+
+    @property
+    def shape(self) -> Shape:
+        return self.results[0].shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.results[0].dtype
+
+    def _tensor(self, shape: Sequence[IndexLike], dtype: torch.dtype) -> Tensor:
+        self._tensors += 1
+        name = self.origin.name if self._tensors == 1 else f"{self.origin.name}_{self._tensors}"
+        return Tensor(name, tuple(map(as_index, shape)), dtype)
+
+    def map(
+        self,
+        element: Callable[..., ExprLike],
+        shape: Sequence[IndexLike] | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Value:
+        """A tensor whose element at `*coordinates` is `element(*coordinates)`, cast to the dtype."""
+        shape, stored = self.shape if shape is None else shape, dtype or self.dtype
+        view = View(shape, stored, lambda *index: cast(element(*index), stored))
+        return view if self._views_only or view.numel == 0 else self.store(view)
+
+    def store(self, value: Value) -> Stored:
+        """A node that copies a value."""
+        output = self._tensor(value.shape, value.dtype)
+        if value.numel != 0:
+            self.graph.nodes.append(Map(self.origin, output, value.at(*indices(axes_of(value.shape)))))
+        return Stored(output)
+
+    def call(
+        self,
+        kernel: str,
+        operands: Mapping[str, Operand],
+        attributes: Any,
+        axes: Sequence[Axis],
+        *,
+        dims: Sequence[Axis] | None = None,
+        epilogue: Callable[[Expr], Expr] = lambda result: result,
+        dtype: torch.dtype | None = None,
+        kind: torch.dtype = FLOAT,
+    ) -> Value:
+        """A hand-written kernel that stores a result of `kind` at each point of `axes`.
+
+        `dims` orders those axes as the dimensions of the output.
+        """
+        dims = axes if dims is None else dims
+        output = self._tensor(extents(dims), dtype or self.dtype)
+        if output.numel:
+            store = Store(tuple(axes), indices(dims), cast(epilogue(Store.result(axes, kind)), output.dtype))
+            self.graph.nodes.append(Call(self.origin, output, kernel, operands, store, attributes))
+        return Stored(output)
+
+    def update(
+        self,
+        base: Value,
+        index: Sequence[IndexLike],
+        value: Callable[[Expr], ExprLike],
+        parallel: Sequence[Axis],
+        serial: Sequence[Axis] = (),
+        condition: IndexLike = 1,
+    ) -> Value:
+        """`base` with the element at `index` set to `value(previous)`, at each point of the axes. See `Update`."""
+        if base.numel == 0 or 0 in extents((*parallel, *serial)):
+            return self.store(base)
+        stored = base if isinstance(base, Stored) else self.store(base)
+        new = cast(value(Update.previous(kind_of(base.dtype))), base.dtype)
+        output, where = self._tensor(base.shape, base.dtype), tuple(map(as_index, index))
+        self.graph.nodes.append(
+            Update(self.origin, output, stored.tensor, tuple(parallel), tuple(serial), where, new, as_index(condition))
+        )
+        return Stored(output)
+
+    def require(self, condition: Index, meaning: str) -> None:
+        """Refuse calls whose sizes break a condition."""
+        if condition == 0:
+            raise Unsupported(f"needs {meaning}")
+        if condition != 1:
+            self.graph.requirements.setdefault(condition, f"{self.origin.name} needs {meaning}")

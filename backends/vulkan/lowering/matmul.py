@@ -1,0 +1,96 @@
+"""Matrix products, and the contraction that convolutions share with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import Unsupported
+from ..expr import FLOAT, Const, Expr, Fold, cast, kind_of
+from ..index import Axis, extents, indices, new_axis, product
+from ..ir import Operand
+from ..kernels.contraction import Contraction
+from ..term import substitute
+from .builder import Builder
+from .registry import lowers
+from .values import Value
+
+
+def contract(
+    op: Builder,
+    loops: Contraction,
+    a: Expr,
+    b: Expr,
+    dims: Sequence[Axis],
+    epilogue: Callable[[Expr], Expr] = lambda result: result,
+    dtype: torch.dtype | None = None,
+) -> Value:
+    """`epilogue(sum of a * b)`, with `dims` as the dimensions of the result."""
+    over = (*loops.window, loops.depth)
+    # The tiled kernels are for floats. An outer product is elementwise, which also keeps it out of fp16.
+    if kind_of(dtype or op.dtype) is not FLOAT or product(extents(over)).high <= 1:
+        return direct_sum(op, a * b, over, dims, epilogue, dtype)
+    operands = {
+        "a": Operand(a, (*loops.batch, *loops.rows, *over), (loops.depth,)),
+        "b": Operand(b, (*loops.batch, *over, loops.column), (loops.column, loops.depth)),
+    }
+    axes = (*loops.batch, *loops.rows, loops.column)
+    return op.call("contraction", operands, loops, axes, dims=dims, epilogue=epilogue, dtype=dtype)
+
+
+def direct_sum(
+    op: Builder,
+    term: Expr,
+    over: Sequence[Axis],
+    dims: Sequence[Axis],
+    epilogue: Callable[[Expr], Expr],
+    dtype: torch.dtype | None = None,
+) -> Value:
+    """The same as a map with a loop in it: any dtype, no tiling."""
+    loops = tuple(axis for axis in over if axis.extent != 1)
+    value = epilogue(Fold("sum", loops, term) if loops else term)
+    return op.map(lambda *index: substitute(value, dict(zip(dims, index, strict=True))), extents(dims), dtype)
+
+
+def _product(op: Builder, a: Value, b: Value, addend: Value | None = None, beta: Any = 1, alpha: Any = 1) -> Value:
+    *batch, row, column = map(new_axis, op.shape)
+    depth, outer = new_axis(a.shape[-1]), indices(batch)
+
+    def epilogue(result: Expr) -> Expr:
+        result, scale = result * cast(alpha, op.dtype), cast(beta, op.dtype)
+        if addend is None or (isinstance(scale, Const) and scale.value == 0):  # beta = 0 ignores NaN too
+            return result
+        return result + cast(addend.broadcast_at(*outer, row.index, column.index), op.dtype) * scale
+
+    left = cast(a.at(*outer, row.index, depth.index), op.dtype)
+    right = cast(b.at(*outer, depth.index, column.index), op.dtype)
+    return contract(
+        op, Contraction(tuple(batch), (row,), column, (), depth), left, right, (*batch, row, column), epilogue
+    )
+
+
+@lowers("aten.mm.default", "aten.bmm.default")
+def matmul(op: Builder, a: Value, b: Value) -> Value:
+    return _product(op, a, b)
+
+
+@lowers("aten.addmm.default", "aten.baddbmm.default")
+def add_matmul(op: Builder, addend: Value, a: Value, b: Value, beta: Any, alpha: Any) -> Value:
+    return _product(op, a, b, addend, beta, alpha)
+
+
+@lowers("aten.linear.default")
+def linear(op: Builder, x: Value, weight: Value, bias: Value | None) -> Value:
+    """Reaches us when another partitioner has preserved it."""
+    if weight.rank != 2:
+        raise Unsupported("needs a weight of rank 2")
+    *rows, column = map(new_axis, op.shape)
+    depth = new_axis(x.shape[-1])
+
+    def epilogue(result: Expr) -> Expr:
+        return result if bias is None else result + bias.broadcast_at(*indices(rows), column.index)
+
+    a, b = x.at(*indices(rows), depth.index), weight.at(column.index, depth.index)
+    return contract(op, Contraction((), tuple(rows), column, (), depth), a, b, (*rows, column), epilogue)

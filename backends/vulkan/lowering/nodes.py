@@ -1,0 +1,153 @@
+"""Lowers one FX node. The partitioner's check and the compiler both come through here."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from ..errors import InvalidGraph, Unsupported
+from ..ir import Graph, Origin
+from ..options import Options
+from .builder import Builder, Result
+from .registry import LOWERINGS, aten_operator, is_functional, operator_name
+from .symbols import SYMBOLIC, Sizes
+from .values import Constant, Value
+
+# A constant is computed by its readers once it is this much larger than what it is made of.
+_EXPANSION_FACTOR, _EXPANSION_NUMEL = 4, 1024
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+def source_line(node: Node) -> str:
+    """The innermost frame outside PyTorch."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if "/torch/" not in frame[0].replace("\\", "/")] or frames
+    return ":".join(own[-1]) if own else ""
+
+
+def module_stack(node: Node) -> list[tuple[str, str]]:
+    """The path and class name of each module that a node is in, outermost first."""
+    return [(path, str(kind)) for path, kind in (node.meta.get("nn_module_stack") or {}).values()]
+
+
+def origin_of(node: Node) -> Origin:
+    modules, handle = module_stack(node), node.meta.get("debug_handle")
+    # The program ships to devices: it names the file, not the exporter's folders.
+    source = source_line(node).replace("\\", "/").rpartition("/")[2]
+    handles = () if handle is None else (handle,)
+    return Origin(node.name, (operator_name(node.target),), modules[-1][0] if modules else "", source, handles)
+
+
+def tensor_results(node: Node) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def is_foldable(node: Node) -> bool:
+    """Whether the node is a constant if its inputs are."""
+    if node.target is operator.getitem:
+        return True
+    target, results = aten_operator(node.target), tensor_results(node)
+    return (
+        isinstance(target, torch._ops.OpOverload)
+        and torch.Tag.nondeterministic_seeded not in target.tags
+        and not target._schema.is_mutable
+        and bool(results)
+        and all(isinstance(size, int) for result in results for size in result.shape)
+    )
+
+
+def _is_constant(value: Any) -> bool:
+    return all(isinstance(leaf, (Constant, type(None))) for leaf in pytree.tree_leaves(value))
+
+
+def lower_node(node: Node, values: Mapping[Node, Any], graph: Graph, sizes: Sizes, options: Options) -> Any:
+    """The node's result: a value, a list of values, a symbolic scalar or None."""
+    expected = node.meta.get("val")
+    if isinstance(expected, SYMBOLIC):
+        return sizes.scalar(expected)
+    if isinstance(expected, (bool, int, float)):
+        return expected
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    results = [Result(sizes.shape(result), result.dtype) for result in tensor_results(node)]
+
+    def lower(*, views_only: bool) -> list[Value]:
+        return _call_lowering(
+            node, Builder(graph, options, origin_of(node), results, views_only=views_only), args, kwargs
+        )
+
+    if is_foldable(node) and all(_is_constant(values[source]) for source in node.all_input_nodes):
+        lowered: list[Any] = _fold(node, results, args, kwargs, lower)
+    else:
+        lowered = lower(views_only=False)
+    if isinstance(expected, torch.Tensor):
+        return lowered[0]
+    remaining = iter(lowered)
+    return None if expected is None else [None if part is None else next(remaining) for part in expected]
+
+
+def _call_lowering(node: Node, builder: Builder, args: Any, kwargs: Any) -> list[Value]:
+    name, target = operator_name(node.target), aten_operator(node.target)
+    if isinstance(target, torch._ops.OpOverload) and not is_functional(target):
+        raise Unsupported(f"{name} is not functional: it changes or aliases an input")
+    if name not in LOWERINGS:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+        raise Unsupported("random numbers stay on the CPU" if is_random else "no lowering for this operator")
+    lowered = pytree.tree_leaves(LOWERINGS[name].call(builder, target._schema, args, kwargs))
+    lowered = [value for value in lowered if value is not None]
+    if len(lowered) != len(builder.results):
+        raise InvalidGraph(f"{node.name}: {name} gave {len(lowered)} results for {len(builder.results)}")
+    for value, result in zip(lowered, builder.results, strict=True):
+        # Two expressions for one dynamic size may differ in form.
+        same_shape = value.rank == len(result.shape) and all(
+            a == b or a.static is None or b.static is None for a, b in zip(value.shape, result.shape, strict=True)
+        )
+        if not same_shape or value.dtype != result.dtype:
+            raise InvalidGraph(
+                f"{node.name}: {name} gave {value.dtype} {list(value.shape)} for {result.dtype} {list(result.shape)}"
+            )
+    return lowered
+
+
+def _fold(
+    node: Node, results: list[Result], args: Any, kwargs: Any, lower: Callable[..., list[Value]]
+) -> list[Constant]:
+    sources = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Constant)]
+
+    def compute() -> list[torch.Tensor]:
+        with unset_fake_temporarily(), torch.no_grad():
+            real_args, real_kwargs = pytree.tree_map_only(Constant, lambda source: source.compute(), (args, kwargs))
+            computed = aten_operator(node.target)(*real_args, **real_kwargs)
+        return [leaf for leaf in pytree.tree_leaves(computed) if leaf is not None]
+
+    stored = sum(source.stored_numel for source in sources)
+    numel = sum(Value(result.shape, result.dtype).numel.high for result in results)
+    lowering = LOWERINGS.get(operator_name(node.target))
+    policy = lowering.on_constants if lowering else "fold"
+    views: list[Any] = [None] * len(results)
+    if policy == "keep" or (policy == "expand" and numel > max(_EXPANSION_FACTOR * stored, _EXPANSION_NUMEL)):
+        views = lower(views_only=True)
+    else:
+        # Without this, a constant that is used twice at each level costs exponential time.
+        compute = functools.cache(compute)
+
+    def result_data(position: int) -> Callable[[], torch.Tensor] | None:
+        return (lambda: compute()[position]) if all(source.compute for source in sources) else None
+
+    return [
+        view
+        if isinstance(view, Constant)
+        else Constant(
+            node.name, result.shape, result.dtype, result_data(position), view, None if view is None else stored
+        )
+        for position, (result, view) in enumerate(zip(results, views, strict=True))
+    ]

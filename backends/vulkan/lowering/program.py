@@ -1,0 +1,97 @@
+"""Lowers a partition: its boundary here, its nodes in `nodes.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from executorch.exir.tensor import dim_order_from_stride
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from ..errors import Unsupported
+from ..index import Index, as_index
+from ..ir import Argument, Graph, SymbolSource, Tensor
+from ..options import Options
+from .builder import Builder
+from .nodes import lower_node, origin_of
+from .symbols import Sizes
+from .values import Constant, Stored, Value
+
+
+def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The memory order in which ExecuTorch passes a tensor with this metadata."""
+    strides = tensor.stride()
+    if any(isinstance(stride, int) and stride == 0 for stride in strides):
+        return tuple(range(tensor.dim()))
+    return tuple(int(dim) for dim in dim_order_from_stride(strides))
+
+
+def introduce_inputs(inputs: Sequence[Node], sizes: Sizes, graph: Graph) -> None:
+    """Make symbols of the sizes that the host can read from a partition's inputs."""
+    found: list[tuple[Any, SymbolSource]] = []
+    for position, node in enumerate(inputs):
+        value = node.meta.get("val")
+        if isinstance(value, torch.Tensor):
+            found += [(size, SymbolSource("InputSize", position, dim)) for dim, size in enumerate(value.shape)]
+        else:
+            found.append((value, SymbolSource("InputInt", position)))
+    symbolic = [(size, source) for size, source in found if isinstance(size, torch.SymInt)]
+    # Plain symbols first, so that products of them are derived and not taken on trust.
+    for size, source in sorted(symbolic, key=lambda item: not item[0].node.expr.is_Symbol):
+        is_extent = source.operation == "InputSize" or size.node.hint is not None
+        if (symbol := sizes.introduce(size, is_extent=is_extent)) is not None:
+            graph.symbols[symbol] = source
+
+
+def lower_program(program: ExportedProgram, options: Options) -> Graph:
+    graph, sizes, signature = Graph(), Sizes(program.range_constraints), program.graph_signature
+    nodes = list(program.graph.nodes)
+    specs = {spec.arg.name: spec for spec in signature.input_specs}
+    placeholders = [node for node in nodes if node.op == "placeholder"]
+    inputs = [node for node in placeholders if specs[node.name].kind is InputKind.USER_INPUT]
+    introduce_inputs(inputs, sizes, graph)
+
+    values: dict[Node, Any] = {node: _add_input(node, sizes, graph) for node in inputs}
+    states: dict[str, Tensor] = {}
+    for node in placeholders:
+        if (target := specs[node.name].target) is None:
+            continue
+        data = (program.state_dict[target] if target in program.state_dict else program.constants[target]).detach()
+        shape = tuple(map(as_index, data.shape))
+        if target in signature.buffers_to_mutate.values():
+            states[target] = Tensor(target, shape, data.dtype, data.detach)
+            values[node] = Stored(states[target])
+        else:
+            values[node] = Constant(target, shape, data.dtype, data.detach)
+
+    for node in nodes:
+        if node.op == "call_function":
+            values[node] = lower_node(node, values, graph, sizes, options)
+
+    for node, spec in zip(nodes[-1].args[0], signature.output_specs, strict=True):
+        value = values[node]
+        if not isinstance(value, Value):
+            graph.outputs.append(Argument(as_index(value)))
+            continue
+        # A copy of its own gives each result one role; fusion removes it where it can.
+        result = Builder(graph, options, origin_of(node), []).store(value).tensor
+        if spec.kind is OutputKind.BUFFER_MUTATION:
+            graph.states[states[str(spec.target)]] = result
+        else:
+            graph.outputs.append(Argument(result, dim_order(node.meta["val"])))
+    return graph
+
+
+def _add_input(node: Node, sizes: Sizes, graph: Graph) -> Value | Index:
+    expected = node.meta["val"]
+    if isinstance(expected, torch.Tensor):
+        tensor = Tensor(node.name, sizes.shape(expected), expected.dtype)
+        graph.inputs.append(Argument(tensor, dim_order(expected)))
+        return Stored(tensor)
+    if not isinstance(expected, (int, torch.SymInt)):
+        raise Unsupported(f"a {type(expected).__name__} cannot enter a partition")
+    graph.inputs.append(Argument(value := sizes.index(expected)))
+    return value

@@ -1,0 +1,79 @@
+"""The table of operators. A node is supported exactly when its lowering succeeds."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+
+import torch
+
+from ..errors import Unsupported
+
+F = TypeVar("F", bound=Callable[..., Any])
+# What happens when every input is a constant:
+#   fold    PyTorch computes the result at export
+#   expand  the same, unless the result is much larger than its inputs; then its readers compute it
+#   keep    its readers always compute it, so that the stored constant stays shared or packed
+OnConstants = Literal["fold", "expand", "keep"]
+# These say where and how a result is stored, which its metadata already tells us.
+_PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "dim_order", "implicit"}
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    on_constants: OnConstants
+
+    @cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    def call(self, builder: Any, schema: torch.FunctionSchema, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Pass each positional argument of the schema, and the keyword-only ones that the function names."""
+        positional, keywords = [], {}
+        for position, parameter in enumerate(schema.arguments):
+            value = args[position] if position < len(args) else kwargs.get(parameter.name, parameter.default_value)
+            if not parameter.kwarg_only:
+                positional.append(value)
+            elif parameter.name in self._parameters:
+                keywords[parameter.name] = value
+            elif parameter.name not in _PLACEMENT and value != parameter.default_value:
+                raise Unsupported(f"{parameter.name}={value!r} is not supported")
+        return self.function(builder, *positional, **keywords)
+
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*operators: str, on_constants: OnConstants = "fold") -> Callable[[F], F]:
+    """Register `function(builder, *arguments)` for operators named like "aten.add.Tensor"."""
+
+    def register(function: F) -> F:
+        for operator in operators:
+            if operator in LOWERINGS:
+                raise ValueError(f"{operator} is registered twice")
+            LOWERINGS[operator] = Lowering(function, on_constants)
+        return function
+
+    return register
+
+
+def aten_operator(target: Any) -> Any:
+    """The PyTorch operator behind an Edge one."""
+    return target if isinstance(target, torch._ops.OpOverload) else getattr(target, "_op", target)
+
+
+def operator_name(target: Any) -> str:
+    operator = aten_operator(target)
+    if isinstance(operator, (torch._ops.OpOverload, str)):
+        return str(operator)
+    return str(getattr(operator, "__name__", operator))
+
+
+def is_functional(operator: torch._ops.OpOverload) -> bool:
+    """Whether the schema promises fresh results and untouched inputs. Lists carry their marks inside."""
+    schema = operator._schema
+    return all(part.alias_info is None for part in (*schema.arguments, *schema.returns))

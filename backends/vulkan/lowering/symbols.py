@@ -1,0 +1,182 @@
+"""PyTorch's symbolic sizes as index expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from ..errors import Unsupported
+from ..expr import FLOAT, Expr, apply, cast
+from ..index import Index, Shape, Symbol, as_index, ceil_div, equal, maximum, minimum, product, total
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_LARGEST_SIZE = (1 << 31) - 1
+
+_INTEGER_FUNCTIONS: dict[str, Callable[..., Index]] = {
+    "Add": lambda *parts: total(parts),
+    "Mul": lambda *parts: product(parts),
+    **dict.fromkeys(("Pow", "PowByNatural"), lambda base, power: product([base] * int(power))),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
+    "CeilDiv": ceil_div,
+    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % b),
+    "ModularIndexing": lambda a, b, c: a // b % c,
+    "Max": lambda *parts: reduce(maximum, parts),
+    "Min": lambda *parts: reduce(minimum, parts),
+    "Abs": lambda a: maximum(a, -a),
+    "Identity": lambda a: a,
+    "StrictLessThan": lambda a, b: a < b,
+    "LessThan": lambda a, b: a <= b,
+    "StrictGreaterThan": lambda a, b: a > b,
+    "GreaterThan": lambda a, b: a >= b,
+    "Equality": equal,
+    "Unequality": lambda a, b: ~equal(a, b),
+    "And": lambda *parts: product(parts),
+    "Or": lambda *parts: total(parts) > 0,
+    "Not": lambda a: ~a,
+}
+_ROUNDINGS: dict[str, Callable[[Index, Index], Index]] = {
+    **dict.fromkeys(("FloorToInt", "floor"), lambda a, b: a // b),
+    **dict.fromkeys(("CeilToInt", "ceiling"), ceil_div),
+    "TruncToInt": lambda a, b: maximum(a, 0) // b - maximum(-a, 0) // b,
+}
+_FLOAT_FUNCTIONS = {
+    **{"Add": "add", "Mul": "multiply", "IntTrueDiv": "divide", "FloatTrueDiv": "divide"},
+    **{"Pow": "pow", "FloatPow": "pow", "Max": "maximum", "Min": "minimum"},
+}
+
+
+def declared_range(size: torch.SymInt, declared: Mapping[Any, Any]) -> tuple[int, int | None]:
+    """A size's bounds. Export assumes 2 or more, yet users call the program with less."""
+    environment, expr = size.node.shape_env, size.node.expr
+    ranges = {}
+    for symbol in expr.free_symbols:
+        known = environment.var_to_range[symbol]
+        low = min(declared[symbol].lower, 1) if symbol in declared else 1
+        ranges[symbol] = ValueRanges(low if 0 < known.lower <= 2 else known.lower, known.upper)
+    bounds = bound_sympy(expr, ranges)
+    low = int(bounds.lower) if bounds.lower.is_Integer else -_LARGEST_SIZE
+    return max(low, -_LARGEST_SIZE), min(int(bounds.upper), _LARGEST_SIZE) if bounds.upper.is_Integer else None
+
+
+class Sizes:
+    """Converts sizes, given the symbolic expressions that arrive at a partition's boundary."""
+
+    def __init__(self, declared: Mapping[Any, Any], *, knows_all: bool = False) -> None:
+        self._declared = declared
+        self._knows_all = knows_all  # one node's check assumes that every symbol arrives
+        self._known: dict[sympy.Basic, Index] = {}
+        self._stand_ins: dict[sympy.Basic, sympy.Symbol] = {}
+
+    def introduce(self, size: Any, *, is_extent: bool = True) -> Symbol | None:
+        """Make a symbol of a size that the host can read, unless it follows from earlier ones."""
+        if not isinstance(size, torch.SymInt) or self._derive(size.node.expr) is not None:
+            return None
+        expr = size.node.expr
+        low, high = declared_range(size, self._declared)
+        if high is None and is_extent:
+            # ExecuTorch plans such a dimension at the example's size; so must we.
+            if size.node.hint is None:
+                raise Unsupported(f"the size {expr} depends on data and has no upper bound")
+            high = int(size.node.hint)
+        symbol = Symbol(str(expr), max(low, 0) if is_extent else low, _LARGEST_SIZE if high is None else high)
+        self._known[expr] = symbol.index
+        if not expr.is_Symbol:
+            self._stand_ins[expr] = stand_in = sympy.Dummy(integer=True)
+            self._known[stand_in] = symbol.index
+            self._solve(expr, symbol.index)
+        return symbol
+
+    def _solve(self, expr: sympy.Basic, value: Index) -> None:
+        """Recover s from a * s + b."""
+        offset, rest = expr.as_coeff_Add()
+        scale, inner = rest.as_coeff_Mul()
+        if scale.is_Integer and scale > 0 and offset.is_Integer:
+            self._known.setdefault(inner, (value - int(offset)) // int(scale))
+
+    def _derive(self, expr: sympy.Basic) -> Index | None:
+        try:
+            return self._integer(expr)
+        except Unsupported:
+            pass
+        try:
+            return self._integer(expr.subs(self._stand_ins)) if self._stand_ins else None
+        except Unsupported:
+            return None
+
+    def index(self, size: Any) -> Index:
+        if not isinstance(size, SYMBOLIC):
+            return as_index(size)
+        if self._knows_all:
+            self._assume_symbols(size)
+        result = self._derive(size.node.expr)
+        if result is None:
+            raise Unsupported(f"the size {size.node.expr} does not follow from the partition's inputs")
+        return result
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        return tuple(map(self.index, tensor.shape))
+
+    def scalar(self, value: Any) -> Index | Expr | float:
+        """A symbolic integer or bool as an index, a symbolic float as a value."""
+        if not isinstance(value, torch.SymFloat):
+            return self.index(value)
+        if self._knows_all:
+            self._assume_symbols(value)
+        return self._real(value.node.expr)
+
+    def _assume_symbols(self, size: Any) -> None:
+        environment = size.node.shape_env
+        for symbol in size.node.expr.free_symbols - self._known.keys():
+            if symbol.is_integer:
+                hint = environment.backed_var_to_val.get(symbol)
+                whole = environment.create_symintnode(symbol, hint=None if hint is None else int(hint))
+                self.introduce(whole, is_extent=hint is not None)
+
+    def _integer(self, expr: Any) -> Index:
+        name = type(expr).__name__
+        if expr in self._known:
+            return self._known[expr]
+        if expr.is_Integer or expr in (sympy.true, sympy.false):
+            return as_index(int(expr) if expr.is_Integer else bool(expr))
+        if name in _ROUNDINGS:
+            return _ROUNDINGS[name](*self._fraction(expr.args[0]))
+        if name not in _INTEGER_FUNCTIONS or (name == "Pow" and not expr.args[1].is_nonnegative):
+            raise Unsupported(f"cannot compute the size {expr}")
+        return _INTEGER_FUNCTIONS[name](*map(self._integer, expr.args))
+
+    def _fraction(self, expr: Any) -> tuple[Index, Index]:
+        """A float expression of sizes as numerator and denominator, so that rounding it is exact."""
+        name = type(expr).__name__
+        if expr.is_Number:
+            ratio = sympy.Rational(str(float(expr))).limit_denominator(1 << 20)
+            return as_index(ratio.p), as_index(ratio.q)
+        if name == "ToFloat":
+            return self._integer(expr.args[0]), as_index(1)
+        if name not in ("Add", "Mul", "IntTrueDiv", "FloatTrueDiv"):
+            return self._integer(expr), as_index(1)
+        (top, bottom), *others = map(self._fraction, expr.args)
+        for a, b in others:
+            if name == "Add":
+                top, bottom = top * b + a * bottom, bottom * b
+            else:
+                top, bottom = (top * a, bottom * b) if name == "Mul" else (top * b, bottom * a)
+        return top, bottom
+
+    def _real(self, expr: Any) -> Expr:
+        name = type(expr).__name__
+        if expr.is_Number:
+            return cast(float(expr), FLOAT)
+        if expr.is_integer:
+            return cast(self._integer(expr), FLOAT)
+        if name == "ToFloat":
+            return self._real(expr.args[0])
+        if name == "OpaqueUnaryFn_sqrt":
+            return apply("sqrt", self._real(expr.args[0]))
+        if name not in _FLOAT_FUNCTIONS:
+            raise Unsupported(f"cannot compute the scalar {expr}")
+        return reduce(lambda a, b: apply(_FLOAT_FUNCTIONS[name], a, b), map(self._real, expr.args))

@@ -1,0 +1,112 @@
+"""What a lowering receives for a tensor argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+
+from ..errors import InvalidGraph
+from ..expr import Expr, Load, constant, kind_of
+from ..index import Index, IndexLike, Shape, as_index, product
+from ..ir import Tensor
+
+
+class Value:
+    """A tensor whose elements can be read."""
+
+    def __init__(self, shape: Sequence[IndexLike], dtype: torch.dtype) -> None:
+        self.shape: Shape = tuple(map(as_index, shape))
+        self.dtype = dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Index:
+        return product(self.shape)
+
+    def at(self, *index: IndexLike) -> Expr:
+        """The element at coordinates that must be in range wherever the result is evaluated."""
+        if len(index) != self.rank:
+            raise InvalidGraph(f"{len(index)} coordinates for a tensor of rank {self.rank}")
+        if self.numel == 0:
+            return constant(0, self.dtype)
+        return self._element(tuple(map(as_index, index)))
+
+    def broadcast_at(self, *index: IndexLike) -> Expr:
+        """The element that broadcasting puts at the coordinates of a larger shape."""
+        own = index[len(index) - self.rank :]
+        return self.at(*(0 if size == 1 else i for i, size in zip(own, self.shape, strict=True)))
+
+    def _element(self, index: Shape) -> Expr:
+        raise NotImplementedError
+
+    def dim(self, dim: int) -> int:
+        """A dimension counted from the front."""
+        return dim % max(self.rank, 1)
+
+
+class Stored(Value):
+    """The output of a node, an input or a state."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor.shape, tensor.dtype)
+        self.tensor = tensor
+
+    def _element(self, index: Shape) -> Expr:
+        return Load(self.tensor, index)
+
+
+class View(Value):
+    """A tensor that is no node: each reader evaluates `element(*coordinates)` itself."""
+
+    def __init__(self, shape: Sequence[IndexLike], dtype: torch.dtype, element: Callable[..., Expr]) -> None:
+        super().__init__(shape, dtype)
+        self.element = element
+
+    def _element(self, index: Shape) -> Expr:
+        return self.element(*index)
+
+
+class Constant(Value):
+    """A tensor known at export. While partitioning it has no data, so no lowering may depend on its values."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[IndexLike],
+        dtype: torch.dtype,
+        compute: Callable[[], torch.Tensor] | None,
+        view: Value | None = None,
+        stored_numel: int | None = None,
+    ) -> None:
+        super().__init__(shape, dtype)
+        self.name, self.compute = name, compute
+        self.view = view  # how to read it from other constants, so that it need not be stored
+        self.stored_numel = self.numel.high if stored_numel is None else stored_numel
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        dtype = torch.float32 if self.dtype is torch.float64 else self.dtype
+        kind_of(dtype)
+        return Tensor(self.name, self.shape, dtype, self.compute, is_constant=True)
+
+    @cached_property
+    def literal(self) -> Expr | None:
+        """The one value of a single element."""
+        if self.compute is None or self.numel != 1:
+            return None
+        return constant(self.compute().item(), self.dtype)
+
+    def _element(self, index: Shape) -> Expr:
+        if self.literal is not None:
+            return self.literal
+        return Load(self.tensor, index) if self.view is None else self.view.at(*index)
+
+
+def put(index: Sequence[IndexLike], dim: int, coordinate: IndexLike) -> tuple[IndexLike, ...]:
+    """Coordinates, or a shape, with one replaced."""
+    return (*index[:dim], coordinate, *index[dim + 1 :])

@@ -1,0 +1,132 @@
+"""The compile options, and their checks."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import enum
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+STORAGES = ("buffer", "texture_2d", "texture_3d")
+PACKINGS = ("width_packed", "height_packed", "channels_packed")
+# The least that Vulkan guarantees.
+FLOOR_BINDING_BYTES = 1 << 27
+FLOOR_STORAGE_BUFFERS = 4
+FLOOR_TEXTURE_2D = 4096
+FLOOR_TEXTURE_3D = 256
+
+
+def _nearest(word: str, choices: Iterable[str]) -> str:
+    return difflib.get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"option {name!r} takes True or False, not {value!r}")
+    return value
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"option {name!r} takes a positive integer, not {value!r}")
+    if value < 1:
+        raise ValueError(f"option {name!r} takes a positive integer, not {value!r}")
+    return value
+
+
+def _extents(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, (tuple, list)) or len(value) != 3:
+        raise TypeError(f"option {name!r} takes three positive integers (width, height, depth), not {value!r}")
+    return tuple(_count(name, extent) for extent in value)
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"option {name!r} takes a string, not {value!r}")
+    return value
+
+
+def _texts(name: str, value: Any) -> tuple[str, ...]:
+    if not isinstance(value, (tuple, list, set, frozenset)):
+        raise TypeError(f"option {name!r} takes a list of strings, not {value!r}")
+    return tuple(sorted(_text(name, item) for item in value))
+
+
+def _choice(choices: tuple[str, ...]) -> Callable[[str, Any], str | None]:
+    def parse(name: str, value: Any) -> str | None:
+        if not isinstance(value, (str, enum.Enum)):
+            raise TypeError(f"option {name!r} takes one of {', '.join(choices)}, not {value!r}")
+        # The in-tree enums spell these TENSOR_WIDTH_PACKED, DEFAULT_LAYOUT and so on.
+        word = (value.name if isinstance(value, enum.Enum) else value).lower().removeprefix("tensor_")
+        if word in ("default_storage", "default_layout"):
+            return None
+        if word not in choices:
+            raise ValueError(f"option {name!r} has no value {value!r}; did you mean {_nearest(word, choices)!r}?")
+        return word
+
+    return parse
+
+
+def _option(default: Any, parse: Callable[[str, Any], Any], text: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "help": text})
+
+
+@dataclass(frozen=True)
+class Options:
+    force_fp16: bool = _option(False, _flag, "store weights and activations in fp16; sums accumulate in fp32")
+    fp32_modules: tuple[str, ...] = _option((), _texts, "paths of modules that force_fp16 leaves in fp32")
+    storage_type_override: str | None = _option(
+        None, _choice(STORAGES), "buffer, texture_2d or texture_3d: use this storage wherever a tensor fits it"
+    )
+    memory_layout_override: str | None = _option(
+        None, _choice(PACKINGS), "width_packed, height_packed or channels_packed: pack this dimension where possible"
+    )
+    texture_limits: tuple[int, int, int] | None = _option(None, _extents, "the largest texture: width, height, depth")
+    small_texture_limits: bool = _option(False, _flag, "keep textures within 2048 texels a side")
+    buffer_limit: int | None = _option(
+        None, _count, "the most elements in one buffer tensor (default: 128 MiB's worth)"
+    )
+    skip_bool_tensors: bool = _option(False, _flag, "leave nodes that read or write bool tensors on the CPU")
+    skip_memory_planning: bool = _option(False, _flag, "give every tensor memory of its own")
+    warmup_execute_after_compile: bool = _option(False, _flag, "run the program once while loading it")
+    downcast_64_bit: bool = _option(False, _flag, "store int64 in 32 bits; a value that does not fit fails the call")
+    external_constants_max_data_bytes: int | None = _option(
+        None, _count, "move constants to .ptd files of at most this size"
+    )
+    share_state: bool = _option(False, _flag, "let the methods of one program share their mutable buffers")
+    fuse: bool = _option(True, _flag, "fuse nodes; if off, every node is a dispatch of its own")
+    strict: bool = _option(
+        False, _flag, "raise an unexpected exception in a node's check instead of declining the node"
+    )
+    require_dynamic_shapes: bool = _option(False, _flag, "accepted; every operator takes dynamic shapes")
+    alias_buffer_mutations: bool = _option(False, _flag, "accepted; mutated buffers are always updated in place")
+    skip_tag_memory_metadata: bool = _option(False, _flag, "accepted; without effect")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any] | None) -> Options:
+        if not isinstance(given, (Mapping, type(None))):
+            raise TypeError(f"compile_options must be a dict, not {type(given).__name__}")
+        known = {option.name: option for option in dataclasses.fields(cls)}
+        values = {}
+        for name, value in (given or {}).items():
+            if name not in known:
+                raise ValueError(f"unknown option {name!r}; did you mean {_nearest(str(name), known)!r}?")
+            if value is not None:
+                values[name] = known[name].metadata["parse"](name, value)
+        return cls(**values)
+
+    def to_bytes(self) -> bytes:
+        changed = {name: value for name, value in vars(self).items() if value != getattr(Options, name)}
+        return json.dumps(changed).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Options:
+        return cls.parse(json.loads(data))
+
+    def texture_extents(self, dimensions: int) -> tuple[int, ...]:
+        floor = (FLOOR_TEXTURE_2D,) * 2 if dimensions == 2 else (FLOOR_TEXTURE_3D,) * 3
+        limits = self.texture_limits[:dimensions] if self.texture_limits else floor
+        return tuple(min(limit, 2048) for limit in limits) if self.small_texture_limits else limits

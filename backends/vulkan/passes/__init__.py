@@ -1,0 +1,1 @@
+"""Passes over the IR, in the order that `compiler.py` runs them."""

@@ -1,0 +1,58 @@
+"""Fits a dispatch's tensors into the floor's four storage buffers, by letting neighbours share a binding."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..ir import Tensor
+from ..options import FLOOR_BINDING_BYTES, FLOOR_STORAGE_BUFFERS
+
+# A larger constant is a buffer of its own, which other methods can share. Smaller ones are pooled.
+_OWN_BUFFER_NUMEL = 1 << 14
+
+
+def has_own_buffer(tensor: Tensor) -> bool:
+    return tensor.is_constant and tensor.numel >= _OWN_BUFFER_NUMEL
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor lives: a range of a buffer, or an image."""
+
+    resource: int
+    offset: int = 0
+    size: int = 0
+    is_image: bool = False
+
+
+@dataclass(frozen=True)
+class Binding:
+    place: Place
+    tensors: tuple[Tensor, ...]
+    reads: bool
+    writes: bool
+
+    def joined(self, other: Binding) -> Binding:
+        start = min(self.place.offset, other.place.offset)
+        end = max(part.place.offset + part.place.size for part in (self, other))
+        place = Place(self.place.resource, start, end - start)
+        return Binding(place, self.tensors + other.tensors, self.reads or other.reads, self.writes or other.writes)
+
+
+def bind(uses: Mapping[Tensor, tuple[bool, bool]], places: Mapping[Tensor, Place]) -> list[Binding]:
+    """`uses` says whether each tensor is read and written. Exact ranges keep barriers few, so join no more than needed."""
+    bindings = [Binding(places[tensor], (tensor,), *use) for tensor, use in uses.items()]
+    while sum(not binding.place.is_image for binding in bindings) > FLOOR_STORAGE_BUFFERS:
+        pairs = [
+            (a, b)
+            for a, b in itertools.combinations(bindings, 2)
+            if not a.place.is_image and not b.place.is_image and a.place.resource == b.place.resource
+            if a.joined(b).place.size <= FLOOR_BINDING_BYTES
+        ]
+        if not pairs:
+            break  # the runtime checks the count against the device
+        a, b = min(pairs, key=lambda pair: (not pair[0].tensors[0].is_constant, pair[0].writes + pair[1].writes))
+        bindings = [a.joined(b) if binding is a else binding for binding in bindings if binding is not b]
+    return bindings

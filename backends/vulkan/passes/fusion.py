@@ -1,0 +1,212 @@
+"""Fuses nodes: a map into the loads of its readers, or into the store of the kernel before it.
+
+Nodes are visited last to first, so that a tensor's readers have already merged with each other.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import partial
+
+from ..access import invert, loads_whole_texels, stored_dimension
+from ..expr import Expr, Load
+from ..index import Shape, indices
+from ..ir import Call, Graph, Map, Node, Store, Tensor, Update
+from ..term import replace, substitute
+from .binding import has_own_buffer
+from .cleanup import remove_result_copies
+from .cost import arithmetic, fold_work, has_fold, is_free, points, reads_per_element, row_axes
+
+_MOST_INPUTS = 12  # the floor has 16 sampled images
+_MOST_OWN_BUFFERS = 2  # with the activations and the small constants, the floor's 4 storage buffers
+_MOST_TERMS = 256  # keeps shaders quick to compile, and expressions shallow
+_CHEAP = 6  # instructions that cost less than a trip through memory
+_REPEATABLE, _MOST_REPEATS = 24, 3  # what one reader may compute several times: a softmax reads its input thrice
+_MOST_LOADER_INPUTS = 4
+# A row is one workgroup's. Few, long rows run better as a reduction and then a map.
+_FEWEST_ROWS, _LONGEST_LONE_ROW = 16, 1 << 14
+
+
+def fuse(graph: Graph) -> None:
+    # Epilogues are free, so they get their pick before anything moves into loaders or is computed twice.
+    for cautious in (True, False):
+        _Fusion(graph).inline_maps(cautious=cautious)
+        remove_result_copies(graph)
+        rebase_updates(graph)
+        _Fusion(graph).fuse_epilogues()
+
+
+def value_at(node: Map, index: Shape) -> Expr:
+    return substitute(node.value, dict(zip(node.axes, index, strict=True)))
+
+
+def rebase_updates(graph: Graph) -> None:
+    """Turn an update of a view into a view of an update, so that it can be in place."""
+    views: dict[Tensor, Map] = {}
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        if isinstance(node, Update) and (view := views.get(node.base)) is not None:
+            (base,) = view.inputs
+            target, updated = value_at(view, node.index), base.like("updated")
+            assert isinstance(target, Load)
+            nodes.append(dataclasses.replace(node, output=updated, base=base, index=target.index))
+            node = Map(node.origin, node.output, view.reading(base, updated).value)
+        if isinstance(node, Map) and is_free(node.value) and isinstance(node.value, Load):
+            if (view := views.get(node.value.tensor)) is not None:
+                node = node.replace_loads(view.output, partial(value_at, view))
+            assert isinstance(load := node.value, Load)
+            is_whole = load.tensor.dtype is node.output.dtype and not load.tensor.is_constant
+            if is_whole and invert(load, node.axes, load.tensor.element().index) is not None:
+                views[node.output] = node
+        nodes.append(node)
+    graph.nodes = nodes
+    remove_result_copies(graph)
+
+
+class _Fusion:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._results = graph, graph.results
+        self._nodes = dict(enumerate(graph.nodes))
+        self._readers = {tensor: set(positions) for tensor, positions in graph.readers().items()}
+        updated = (node.output for node in graph.nodes if isinstance(node, Update))
+        self._maybe_state = {*graph.states, *graph.states.values(), *updated}
+
+    def _set(self, position: int, node: Node | None) -> None:
+        for tensor in self._nodes[position].inputs:
+            self._readers[tensor].discard(position)
+        if node is None:
+            del self._nodes[position]
+            return
+        self._nodes[position] = node
+        for tensor in node.inputs:
+            self._readers.setdefault(tensor, set()).add(position)
+
+    def inline_maps(self, *, cautious: bool) -> None:
+        for position in sorted(self._nodes, reverse=True):
+            producer = self._nodes[position]
+            if not isinstance(producer, Map):
+                continue
+            readers, free = sorted(self._readers.get(producer.output, ())), is_free(producer.value)
+            is_result = producer.output in self._results
+            if not free and (is_result or not self._may_repeat(producer, len(readers), cautious=cautious)):
+                continue
+            fused = {reader: self._inline(producer, self._nodes[reader], cautious=cautious) for reader in readers}
+            if free or None not in fused.values():
+                for reader, node in fused.items():
+                    self._set(reader, node or self._nodes[reader])
+                if None not in fused.values() and not is_result:
+                    self._set(position, None)
+        self._graph.nodes = list(self._nodes.values())
+
+    def _may_repeat(self, producer: Map, readers: int, *, cautious: bool) -> bool:
+        return readers <= 1 or (not cautious and self._is_cheap(producer))
+
+    @staticmethod
+    def _is_cheap(node: Map) -> bool:
+        """Whether computing it again costs no more than loading it."""
+        large_loads = sum(points(load.axes) >= node.output.numel for load in node.loads)
+        return not has_fold(node.value) and arithmetic(node.value) <= _CHEAP and large_loads <= 1
+
+    def _inline(self, producer: Map, reader: Node, *, cautious: bool) -> Node | None:
+        tensor, free = producer.output, is_free(producer.value)
+        if (isinstance(reader, Update) and reader.base is tensor) or (cautious and not isinstance(reader, Map)):
+            return None
+        if cautious and not free and not _is_plain_read(producer, reader):
+            return None
+        fused = reader.replace_loads(tensor, partial(value_at, producer))
+        fused = dataclasses.replace(fused, origin=reader.origin.after(producer.origin))
+        if isinstance(reader, Call):
+            assert isinstance(fused, Call)
+            pays = self._suits_kernel(producer, reader, fused)
+        elif has_fold(producer.value):
+            pays = isinstance(reader, Map) and isinstance(fused, Map) and _keeps_rows(producer, reader, fused)
+        else:
+            axes = reader.axes if isinstance(reader, Map) else frozenset().union(*(term.axes for term in reader.terms))
+            pays = free or self._bears(producer, sum(reads_per_element(term, axes, tensor) for term in reader.terms))
+        return fused if pays and self._within_limits(fused, producer, reader) else None
+
+    def _bears(self, producer: Map, repeats: float) -> bool:
+        modest = repeats <= _MOST_REPEATS and arithmetic(producer.value) <= _REPEATABLE and len(producer.loads) <= 4
+        return repeats <= 1 or modest or self._is_cheap(producer)
+
+    def _suits_kernel(self, producer: Map, kernel: Call, fused: Call) -> bool:
+        tensor, free = producer.output, is_free(producer.value)
+        if has_fold(producer.value):
+            return False
+        for name, operand in kernel.operands.items():
+            value = fused.operands[name].value
+            if value is operand.value:
+                continue
+            repeats = reads_per_element(operand.value, operand.axes, tensor)
+            if not operand.reread:
+                if not (free or self._bears(producer, repeats)):
+                    return False
+                continue
+            whole = [[loads_whole_texels(v, axis) for axis in operand.vector_axes] for v in (operand.value, value)]
+            if any(whole[0]) and not any(whole[1]):
+                return False
+            # Only selection, such as padding or concatenation, and a trace of arithmetic may repeat per tile.
+            is_selection = arithmetic(producer.value) == 0 and len(producer.inputs) <= (
+                _MOST_LOADER_INPUTS if repeats <= 1 else 1
+            )
+            is_light = self._is_cheap(producer) and arithmetic(producer.value) <= 2 and repeats <= 1
+            if not (free or is_selection or is_light):
+                return False
+        return free or self._bears(producer, reads_per_element(kernel.store.value, kernel.store.axes, tensor))
+
+    def _within_limits(self, fused: Node, *parts: Node) -> bool:
+        def own_buffers(node: Node) -> int:
+            return sum(tensor in self._maybe_state or has_own_buffer(tensor) for tensor in {*node.inputs, node.output})
+
+        def size(node: Node) -> int:
+            return sum(1 for term in node.terms for _ in term.walk(Expr))
+
+        limits = ((lambda node: len(node.inputs), _MOST_INPUTS), (own_buffers, _MOST_OWN_BUFFERS), (size, _MOST_TERMS))
+        return all((used := count(fused)) <= limit or used <= max(map(count, parts)) for count, limit in limits)
+
+    def fuse_epilogues(self) -> None:
+        for position in sorted(self._nodes, reverse=True):
+            while isinstance(kernel := self._nodes.get(position), Call) and kernel.output not in self._results:
+                readers = sorted(self._readers.get(kernel.output, ()))
+                reader = self._nodes[readers[0]] if len(readers) == 1 else None
+                fused = _with_epilogue(kernel, reader) if isinstance(reader, Map) else None
+                if fused is None or reader is None or not self._within_limits(fused, kernel, reader):
+                    break
+                # It takes the reader's place, where the epilogue's other inputs are ready.
+                self._set(position, None)
+                position = readers[0]
+                self._set(position, fused)
+        self._graph.nodes = list(self._nodes.values())
+
+
+def _is_plain_read(producer: Map, reader: Node) -> bool:
+    """Whether the two are an elementwise chain."""
+    loads = [load for load in reader.loads if load.tensor is producer.output]
+    is_whole = len(loads) == 1 and producer.output.numel == reader.output.numel == points(loads[0].axes)
+    return is_whole and not any(map(has_fold, (producer.value, *reader.terms)))
+
+
+def _keeps_rows(producer: Map, reader: Map, fused: Map) -> bool:
+    """Whether each fold still runs once, and there are still enough rows to share out."""
+    if fold_work(fused) > fold_work(producer) + fold_work(reader):
+        return False
+    rows = points(row_axes(fused))
+    row_length = fused.output.numel // max(rows, 1)
+    return rows >= _FEWEST_ROWS or row_length <= _LONGEST_LONE_ROW or producer.output.numel >= fused.output.numel
+
+
+def _with_epilogue(kernel: Call, reader: Map) -> Call | None:
+    loads = [load for load in reader.loads if load.tensor is kernel.output]
+    if len(loads) != 1 or has_fold(reader.value):
+        return None
+    point = invert(loads[0], reader.axes, kernel.store.index)
+    if point is None:
+        return None
+    value = substitute(replace(reader.value, {loads[0]: kernel.store.value}.get), point)
+    store = Store(kernel.store.axes, tuple(substitute(i, point) for i in indices(reader.axes)), value)
+    if stored_dimension(store, reader.output.shape) is None:
+        return None
+    origin = dataclasses.replace(
+        reader.origin.after(kernel.origin), module=kernel.origin.module, source=kernel.origin.source
+    )
+    return dataclasses.replace(kernel, origin=origin, output=reader.output, store=store)

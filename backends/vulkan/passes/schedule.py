@@ -1,0 +1,73 @@
+"""Orders nodes into waves. The nodes of a wave are independent, so one barrier serves them all."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import accumulate
+
+from ..ir import Graph, Node, Tensor
+from ..layout import Layout
+
+# A wave's tensors are all live at once. Fewer barriers are worth this much more memory.
+_MEMORY_ALLOWANCE = 1.1
+
+Waves = list[list[Node]]
+
+
+def lifetimes(graph: Graph, waves: Waves, owners: Mapping[Tensor, Tensor]) -> dict[Tensor, tuple[int, int]]:
+    """The first and last wave of each tensor that owns scratch memory."""
+    spans: dict[Tensor, tuple[int, int]] = {}
+
+    def use(tensor: Tensor, wave: int) -> None:
+        owner = owners.get(tensor, tensor)
+        if not owner.is_constant and owner not in graph.states:
+            first, last = spans.get(owner, (wave, wave))
+            spans[owner] = min(first, wave), max(last, wave)
+
+    for number, wave in enumerate(waves):
+        for node in wave:
+            for tensor in (*node.inputs, *node.outputs):
+                use(tensor, number)
+    for tensor in graph.input_tensors:
+        if tensor in spans:
+            use(tensor, 0)
+    for tensor in graph.output_tensors:
+        if tensor.numel:
+            use(tensor, max(len(waves) - 1, 0))
+    return spans
+
+
+def peak_bytes(graph: Graph, waves: Waves, layouts: Mapping[Tensor, Layout], owners: Mapping[Tensor, Tensor]) -> int:
+    changes = [0] * (len(waves) + 2)
+    for tensor, (first, last) in lifetimes(graph, waves, owners).items():
+        size = layouts[tensor].size(tensor.shape)
+        changes[first] += size
+        changes[last + 1] -= size
+    return max(accumulate(changes))
+
+
+def _waves(graph: Graph, owners: Mapping[Tensor, Tensor], *, keep_order: bool) -> Waves:
+    """Each node in the earliest wave that its hazards allow."""
+    written: dict[Tensor, int] = defaultdict(lambda: -1)
+    read: dict[Tensor, int] = defaultdict(lambda: -1)
+    waves: Waves = []
+    for node in graph.nodes:
+        inputs, outputs = ([owners.get(t, t) for t in tensors] for tensors in (node.inputs, node.outputs))
+        wave = 1 + max([*(written[t] for t in (*inputs, *outputs)), *(read[t] for t in outputs)])
+        wave = max(wave, len(waves) - 1) if keep_order else wave
+        if wave == len(waves):
+            waves.append([])
+        waves[wave].append(node)
+        written.update(dict.fromkeys(outputs, wave))
+        read.update({tensor: max(read[tensor], wave) for tensor in inputs})
+    return waves
+
+
+def schedule(graph: Graph, layouts: Mapping[Tensor, Layout], owners: Mapping[Tensor, Tensor]) -> Waves:
+    waves = [[node] for node in graph.nodes]
+    allowed = peak_bytes(graph, waves, layouts, owners) * _MEMORY_ALLOWANCE
+    candidates = (_waves(graph, owners, keep_order=keep_order) for keep_order in (False, True))
+    waves = next((c for c in candidates if peak_bytes(graph, c, layouts, owners) <= allowed), waves)
+    graph.nodes = [node for wave in waves for node in wave]
+    return waves

@@ -1,0 +1,83 @@
+"""The buffers and images of one plan, and each tensor's place in them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .codegen.accessors import image_format
+from .ir import Tensor
+from .layout import Layout
+from .passes.binding import Place, has_own_buffer
+from .passes.memory import Spans, aligned, place_in_arenas, share_images
+from .weights import Weights, packed_bytes
+
+_LARGEST_POOL = 1 << 26
+
+
+class Resources:
+    def __init__(self, layouts: Mapping[Tensor, Layout], weights: Weights) -> None:
+        self._layouts, self._weights = layouts, weights
+        self.buffers: list[dict[str, Any]] = []
+        self.images: list[dict[str, Any]] = []
+        self.places: dict[Tensor, Place] = {}
+
+    def _size(self, tensor: Tensor) -> int:
+        return max(self._layouts[tensor].size(tensor.shape), 4)
+
+    def _add_buffer(self, lifetime: str, size: int, **fields: Any) -> int:
+        self.buffers.append({"lifetime": lifetime, "size": -(-size // 16) * 16, **fields})
+        return len(self.buffers) - 1
+
+    def _add_image(self, layout: Layout, extents: tuple[int, ...], **fields: Any) -> Place:
+        sides = dict(zip(("width", "height", "depth"), (*extents, 1), strict=False))
+        self.images.append({"format": image_format(layout.dtype), "dimensions": len(extents), **sides, **fields})
+        return Place(len(self.images) - 1, is_image=True)
+
+    def add_scratch(self, spans: Spans) -> None:
+        sizes = {tensor: aligned(self._size(tensor)) for tensor in spans if self._layouts[tensor].is_buffer}
+        offsets = place_in_arenas(sizes, spans)
+        for arena in sorted({arena for arena, _ in offsets.values()}):
+            members = {tensor: offset for tensor, (own, offset) in offsets.items() if own == arena}
+            buffer = self._add_buffer("Scratch", max(offset + sizes[tensor] for tensor, offset in members.items()))
+            self.places.update(
+                {tensor: Place(buffer, offset, self._size(tensor)) for tensor, offset in members.items()}
+            )
+        for image in share_images({tensor: self._layouts[tensor] for tensor in spans if tensor not in sizes}, spans):
+            self.places.update(dict.fromkeys(image.tensors, self._add_image(image.layout, image.extents)))
+
+    def add_states(self, states: Iterable[Tensor]) -> None:
+        for state in states:
+            layout, size = self._layouts[state], self._size(state)
+            data = packed_bytes(state, layout)
+            initial = {"data": self._weights.add(data)} if data.strip(b"\0") else {}
+            name = f"{state.name}: {list(state.shape)} {layout}"
+            self.places[state] = Place(self._add_buffer("State", size, name=name, **initial), 0, size)
+
+    def add_constants(self, constants: Iterable[Tensor]) -> None:
+        pools: list[dict[Tensor, int]] = []
+        used = _LARGEST_POOL
+        known: dict[tuple[Any, ...], Place] = {}  # tied weights have equal bytes
+        for tensor in constants:
+            layout, size = self._layouts[tensor], self._size(tensor)
+            if not has_own_buffer(tensor):
+                if used + size > _LARGEST_POOL:
+                    pools.append({})
+                    used = 0
+                pools[-1][tensor] = used
+                used += aligned(size)
+                continue
+            data, extents = self._weights.add_tensor(tensor, layout), layout.image_extents(tensor.shape)
+            key = (data["key"],) if layout.is_buffer else (data["key"], extents, layout.dtype)
+            if key not in known and layout.is_buffer:
+                known[key] = Place(self._add_buffer("Constant", size, data=data), 0, size)
+            elif key not in known:
+                known[key] = self._add_image(layout, extents, data=data)
+            self.places[tensor] = known[key]
+        for pool in pools:
+            parts = (
+                packed_bytes(tensor, self._layouts[tensor]).ljust(aligned(self._size(tensor)), b"\0") for tensor in pool
+            )
+            data = self._weights.add(b"".join(parts))
+            buffer = self._add_buffer("Constant", data["size"], data=data)
+            self.places.update({tensor: Place(buffer, offset, self._size(tensor)) for tensor, offset in pool.items()})

@@ -1,0 +1,57 @@
+"""Small edits to an FX graph that keep its metadata whole."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from ..lowering.nodes import is_foldable
+from ..lowering.registry import operator_name
+
+
+def constant_nodes(graph: torch.fx.Graph, program: ExportedProgram) -> set[Node]:
+    """The nodes whose values are known at export."""
+    signature = program.graph_signature
+    mutated = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+    kinds = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+    names = {spec.arg.name for spec in signature.input_specs if spec.kind in kinds and spec.target not in mutated}
+    constants: set[Node] = set()
+    for node in graph.nodes:
+        if (node.op == "placeholder" and graph is program.graph and node.name in names) or (
+            node.op == "call_function" and constants.issuperset(node.all_input_nodes) and is_foldable(node)
+        ):
+            constants.add(node)
+    return constants
+
+
+class Editor:
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program, self.graph = program, program.graph
+        self.constants = constant_nodes(self.graph, program)
+        self._fake_mode = detect_fake_mode([node.meta.get("val") for node in self.graph.nodes])
+
+    def find(self, *operators: str) -> list[Node]:
+        return [
+            node for node in self.graph.nodes if node.op == "call_function" and operator_name(node.target) in operators
+        ]
+
+    def call(self, before: Node, operator: Any, *args: Any, **kwargs: Any) -> Node:
+        """Insert a node that has the source line of the one it precedes."""
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(operator, args, kwargs)
+        fake_args, fake_kwargs = torch.fx.node.map_arg((args, kwargs), lambda source: source.meta["val"])
+        with self._fake_mode or torch.no_grad():
+            node.meta = {**before.meta, "val": operator(*fake_args, **fake_kwargs)}
+        if self.constants.issuperset(node.all_input_nodes) and is_foldable(node):
+            self.constants.add(node)
+        return node
+
+    def remove_unused(self) -> None:
+        for node in reversed(self.graph.nodes):
+            if node.op == "call_function" and not node.users:
+                self.graph.erase_node(node)

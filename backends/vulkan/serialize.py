@@ -1,0 +1,62 @@
+"""The program of `program.fbs` to and from bytes, by way of the flatc that ExecuTorch ships."""
+
+from __future__ import annotations
+
+import json
+import struct
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from executorch.exir._serialize._flatbuffer import _run_flatc
+
+FORMAT_VERSION = 1
+_MAGIC = b"VKAT"
+_HEADER = struct.Struct("<4sIQQQ")
+_SCHEMA = str(Path(__file__).with_name("program.fbs"))
+_CHUNK_WORDS = 1 << 20
+
+
+def checksum(data: bytes) -> int:
+    words = np.frombuffer(data + bytes(-len(data) % 4) if len(data) % 4 else data, dtype="<u4")
+    total = 0
+    for first in range(0, len(words), _CHUNK_WORDS):
+        chunk = words[first : first + _CHUNK_WORDS].astype(np.uint64)
+        total += int(chunk @ np.arange(2 * first + 1, 2 * (first + len(chunk)), 2, dtype=np.uint64))
+    return total % (1 << 64)
+
+
+def serialize(program: dict[str, Any]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "program.json").write_text(json.dumps(program))
+        _run_flatc(["--binary", "-o", folder, _SCHEMA, str(Path(folder, "program.json"))])
+        body = Path(folder, "program.bin").read_bytes()
+    return _HEADER.pack(_MAGIC, FORMAT_VERSION, len(body), checksum(body), 0) + body
+
+
+def deserialize(data: bytes) -> dict[str, Any]:
+    """The program as plain data, with every scalar field present."""
+    if len(data) < _HEADER.size or data[:4] != _MAGIC:
+        raise ValueError("this is no executorch-vulkan program")
+    _, version, size, expected, _ = _HEADER.unpack_from(data)
+    if version > FORMAT_VERSION:
+        raise ValueError(f"the program has format version {version}, and this release reads up to {FORMAT_VERSION}")
+    body = bytes(data[_HEADER.size : _HEADER.size + size])
+    if len(body) != size or checksum(body) != expected:
+        raise ValueError("the program is truncated or damaged")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "program.bin").write_bytes(body)
+        _run_flatc(
+            [
+                "--json",
+                "--strict-json",
+                "--defaults-json",
+                "-o",
+                folder,
+                _SCHEMA,
+                "--",
+                str(Path(folder, "program.bin")),
+            ]
+        )
+        return json.loads(Path(folder, "program.json").read_text(encoding="utf-8"))  # type: ignore[no-any-return]

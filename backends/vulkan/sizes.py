@@ -1,0 +1,60 @@
+"""The integer program that the runtime evaluates for each call."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any
+
+from .errors import InvalidGraph
+from .index import Atom, Binary, Index, IndexLike, IsNegative, Maximum, Minimum, Quotient, Remainder, Symbol, as_index
+from .ir import SymbolSource
+
+_OPERATIONS = {Quotient: "FloorDivide", Remainder: "Modulo", Minimum: "Minimum", Maximum: "Maximum"}
+
+
+class SizeProgram:
+    def __init__(self, symbols: Mapping[Symbol, SymbolSource]) -> None:
+        self._symbols = symbols
+        self._slots: dict[tuple[str, int, int, int], int] = {}
+        self.checks: list[dict[str, Any]] = []
+        for symbol, source in symbols.items():
+            part = {"InputSize": "dimension", "InputElement": "element"}.get(source.operation)
+            what = f"input {source.argument}" + (f", {part} {source.position}" if part else "")
+            self._check(self._atom(symbol), symbol.low, symbol.high, what)
+
+    @property
+    def instructions(self) -> list[dict[str, Any]]:
+        return [{"op": op, "a": a, "b": b, "value": value} for op, a, b, value in self._slots]
+
+    def require(self, condition: Index, meaning: str) -> None:
+        self._check(self.slot(condition), 1, 1, meaning)
+
+    def _check(self, slot: int, low: int, high: int, what: str) -> None:
+        self.checks.append({"slot": slot, "minimum": low, "maximum": high, "what": what})
+
+    def _emit(self, op: str, a: int = 0, b: int = 0, value: int = 0) -> int:
+        return self._slots.setdefault((op, a, b, value), len(self._slots))
+
+    def slot(self, size: IndexLike) -> int:
+        size = as_index(size)
+        if size.static is not None:
+            return self._emit("Constant", value=size.static)
+        terms = []
+        for atoms, factor in size.terms:
+            factors = [*map(self._atom, atoms), *([self.slot(factor)] if factor != 1 or not atoms else [])]
+            terms.append(reduce(lambda a, b: self._emit("Multiply", a, b), factors))
+        return reduce(lambda a, b: self._emit("Add", a, b), terms)
+
+    def _atom(self, atom: Atom) -> int:
+        if isinstance(atom, Symbol):
+            source = self._symbols[atom]
+            return self._emit(source.operation, source.argument, source.position)
+        if isinstance(atom, IsNegative):
+            return self._emit("Less", self.slot(atom.value), self.slot(0))
+        if not isinstance(atom, Binary):
+            raise InvalidGraph(f"the host cannot compute {atom}")
+        # A divisor is 0 only where a tensor is empty, and then nothing reads the result.
+        is_division = isinstance(atom, (Quotient, Remainder)) and atom.right.low < 1
+        right = self._emit("Maximum", self.slot(atom.right), self.slot(1)) if is_division else self.slot(atom.right)
+        return self._emit(_OPERATIONS[type(atom)], self.slot(atom.left), right)

@@ -1,0 +1,68 @@
+"""Constants, stored once in ExecuTorch's named data map under a hash of their bytes."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from .ir import Tensor
+from .layout import Layout
+from .serialize import checksum
+
+_ALIGNMENT = 16
+
+
+def packed_bytes(tensor: Tensor, layout: Layout) -> bytes:
+    assert tensor.data is not None
+    with unset_fake_temporarily():
+        return layout.pack(tensor.data()).numpy().tobytes()
+
+
+class Weights:
+    def __init__(self, file_bytes: int | None) -> None:
+        self.store = NamedDataStore()
+        self._file_bytes = file_bytes
+        self._pending: dict[str, bytes] = {}
+        self._tensors: dict[tuple[Any, ...], dict[str, Any]] = {}
+
+    def add(self, data: bytes) -> dict[str, Any]:
+        """The schema's Data."""
+        key = f"vulkan_{hashlib.sha256(data).hexdigest()[:32]}"
+        if self._file_bytes is not None and len(data) > self._file_bytes:
+            raise ValueError(
+                f"a constant of {len(data)} bytes exceeds external_constants_max_data_bytes={self._file_bytes}"
+            )
+        self._pending.setdefault(key, data)
+        return {"key": key, "size": len(data), "checksum": checksum(data)}
+
+    def add_tensor(self, tensor: Tensor, layout: Layout) -> dict[str, Any]:
+        # A texture holds the same bytes as a buffer, so plans share them.
+        key = (tensor, layout.order, layout.dtype, layout.padded)
+        if key not in self._tensors:
+            self._tensors[key] = self.add(packed_bytes(tensor, layout))
+        return self._tensors[key]
+
+    def finish(self) -> Any:
+        """With a file size, each constant goes to the first external file with room for it."""
+        files: list[tuple[list[str], int]] = []
+        for key, data in self._pending.items():
+            size = -(-len(data) // _ALIGNMENT) * _ALIGNMENT
+            fits = (
+                i for i, (_, used) in enumerate(files) if self._file_bytes is None or used + size <= self._file_bytes
+            )
+            if (chosen := next(fits, None)) is None:
+                files.append(([key], size))
+            else:
+                files[chosen] = ([*files[chosen][0], key], files[chosen][1] + size)
+        for keys, _ in files:
+            tag = (
+                None
+                if self._file_bytes is None
+                else f"vulkan_constants_{hashlib.sha256(''.join(keys).encode()).hexdigest()[:16]}"
+            )
+            for key in keys:
+                self.store.add_named_data(key, self._pending[key], _ALIGNMENT, tag)
+        return self.store.get_named_data_store_output()

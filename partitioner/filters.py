@@ -1,0 +1,65 @@
+"""The user's lists of operators and modules to take or to leave."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..backend.lowering.nodes import module_stack
+from ..backend.lowering.registry import aten_operator, operator_name
+
+
+def _listed(name: str, items: Any) -> list[Any]:
+    if isinstance(items, str) or not isinstance(items, (Iterable, type(None))):
+        raise TypeError(f"{name} takes a list, not {items!r}")
+    return list(items or ())
+
+
+def _operator_keys(name: str, items: Any) -> set[str]:
+    keys = set()
+    for item in _listed(name, items):
+        if not (isinstance(item, (str, torch._ops.OpOverloadPacket)) or callable(item)):
+            raise TypeError(f"{name} takes operators or their names, not {item!r}")
+        is_packet = isinstance(aten_operator(item), torch._ops.OpOverloadPacket)
+        keys.add((str(aten_operator(item)) if is_packet else operator_name(item)).replace("::", "."))
+    return keys
+
+
+def _module_keys(name: str, items: Any) -> list[str]:
+    keys = [
+        f"{item.__module__}.{item.__qualname__}" if isinstance(item, type) else item for item in _listed(name, items)
+    ]
+    if not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"{name} takes module paths, class names or classes, not {items!r}")
+    return keys
+
+
+class Filters:
+    def __init__(
+        self, operator_blocklist: Any, operator_allowlist: Any, module_blocklist: Any, module_allowlist: Any
+    ) -> None:
+        self._blocked = _operator_keys("operator_blocklist", operator_blocklist)
+        self._allowed = _operator_keys("operator_allowlist", operator_allowlist)
+        self._blocked_modules = _module_keys("nn_module_blocklist", module_blocklist)
+        self._allowed_modules = _module_keys("nn_module_allowlist", module_allowlist)
+
+    def objection(self, node: Node) -> str | None:
+        name = operator_name(node.target)
+        names = {name, name.removesuffix(".default"), name.rpartition(".")[0]}
+        if names & self._blocked:
+            return "in operator_blocklist"
+        if self._allowed and not names & self._allowed:
+            return "not in operator_allowlist"
+        if self._is_in(node, self._blocked_modules):
+            return "in nn_module_blocklist"
+        if self._allowed_modules and not self._is_in(node, self._allowed_modules):
+            return "not in nn_module_allowlist"
+        return None
+
+    @staticmethod
+    def _is_in(node: Node, keys: list[str]) -> bool:
+        """A key names whole components of a module's path or class."""
+        return any(f".{key}." in f".{text}." for key in keys for entry in module_stack(node) for text in entry)

@@ -1,0 +1,110 @@
+"""Gathers the supported nodes of a graph into as few partitions as their dependencies allow."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..backend.errors import Unsupported
+from ..backend.ir import Graph
+from ..backend.lowering.program import introduce_inputs
+from ..backend.lowering.symbols import SYMBOLIC, Sizes
+from ..backend.options import Options
+from .representation_sets import representation_sets
+
+
+def group(
+    graph: torch.fx.Graph,
+    declined: dict[Node, str],
+    constants: set[Node],
+    check_boundary: Callable[[list[Node]], dict[Node, str]],
+) -> list[list[Node]]:
+    """The partitions. Adds to `declined` each node that cannot be in one after all."""
+    while True:
+        for node in graph.nodes:
+            if node.target is operator.getitem and node.args[0] in declined:
+                declined.setdefault(node, declined[node.args[0]])
+        partitions = _by_depth(graph, declined, constants)
+        refused = {node: reason for nodes in partitions for node, reason in check_boundary(nodes).items()}
+        if not refused:
+            placed = {node for nodes in partitions for node in nodes}
+            for node in graph.nodes:
+                if node.op == "call_function" and node not in placed:
+                    declined.setdefault(node, "only prepares a constant or a size for the CPU")
+            return partitions
+        for node, reason in refused.items():
+            declined[node.args[0] if node.target is operator.getitem else node] = reason
+
+
+def _by_depth(graph: torch.fx.Graph, declined: Mapping[Node, str], constants: set[Node]) -> list[list[Node]]:
+    """A node's depth counts the trips from GPU to CPU before it. The supported nodes of one depth form no cycle."""
+    supported = {node for node in graph.nodes if node.op == "call_function" and node not in declined}
+    # Constants and sizes join the partition that first needs them, and form none by themselves.
+    helpers = {node for node in supported if node in constants or isinstance(node.meta.get("val"), SYMBOLIC)}
+    depth: dict[Node, int] = {}
+    on_gpu: set[Node] = set()
+    for node in graph.nodes:
+        crossings = (depth[source] + (source in on_gpu and node not in supported) for source in node.all_input_nodes)
+        depth[node] = max(crossings, default=0)
+        if node in supported and (node not in helpers or on_gpu.intersection(node.all_input_nodes)):
+            on_gpu.add(node)
+
+    placed = supported - helpers
+    for node in reversed(graph.nodes):
+        if node not in helpers:
+            continue
+        is_result = node in constants and any(user.op == "output" for user in node.users)
+        latest = min((depth[user] for user in node.users), default=depth[node])
+        first_users = [user for user in node.users if depth[user] == latest]
+        if is_result or (first_users and all(user in placed for user in first_users)):
+            placed.add(node)
+            depth[node] = depth[node] if is_result else latest
+    for node in graph.nodes:
+        # The pieces of a list cannot be apart from the node that makes it.
+        if node.target is operator.getitem and node in helpers:
+            depth[node] = depth[node.args[0]]
+            (placed.add if node.args[0] in placed else placed.discard)(node)
+
+    partitions: dict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if node in placed:
+            partitions[depth[node]].append(node)
+    return [partitions[level] for level in sorted(partitions)]
+
+
+def boundary_objections(
+    nodes: list[Node], constants: set[Node], declared_ranges: Mapping[Any, Any], options: Options
+) -> dict[Node, str]:
+    """The nodes of a partition that need a value which cannot cross its boundary."""
+    members = set(nodes)
+    sources = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in members)
+    inputs = [source for source in sources if not (source.op == "placeholder" and source in constants)]
+    sizes, refused = Sizes(declared_ranges), {}
+
+    def check_crossing(value: Any) -> None:
+        if not isinstance(value, (torch.Tensor, torch.SymInt, int)) or isinstance(value, bool):
+            raise Unsupported(f"a {type(value).__name__} cannot pass between the CPU and the GPU")
+        for choices in representation_sets(value, sizes, options):
+            choices.require("a value passed between the CPU and the GPU")
+
+    try:
+        introduce_inputs(inputs, sizes, Graph())
+    except Unsupported as refusal:
+        return dict.fromkeys(nodes, str(refusal))
+    entering = set(inputs)
+    for node in nodes:
+        value = node.meta.get("val")
+        try:
+            sizes.scalar(value) if isinstance(value, SYMBOLIC) else representation_sets(value, sizes, options)
+            for source in entering.intersection(node.all_input_nodes):
+                check_crossing(source.meta.get("val"))
+            if not members.issuperset(node.users):
+                check_crossing(value)
+        except Unsupported as refusal:
+            refused[node] = str(refusal)
+    return refused

@@ -1,0 +1,60 @@
+"""The representations open to each operand and result of a node. An empty set means that it stays on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ..backend.errors import Unsupported
+from ..backend.expr import dtype_name
+from ..backend.index import Shape
+from ..backend.layout import STORED_DTYPES, Layout, representations
+from ..backend.lowering.symbols import Sizes
+from ..backend.options import Options
+
+HOST_SCALAR = "host scalar"  # the one representation of a number, symbolic or not
+
+
+@dataclass(frozen=True)
+class RepresentationSet:
+    """Lazy, since the partitioner mostly asks only whether there is one."""
+
+    shape: Shape | None  # None for a scalar
+    dtype: torch.dtype
+    options: Options
+
+    def __iter__(self) -> Iterator[Layout | str]:
+        if self.shape is None:
+            yield HOST_SCALAR
+        elif not (self.options.skip_bool_tensors and self.dtype is torch.bool):
+            yield from representations(self.shape, self.dtype, self.options)
+
+    def __bool__(self) -> bool:
+        return any(True for _ in self)
+
+    def require(self, role: str) -> None:
+        if self:
+            return
+        if self.dtype is torch.bool and self.options.skip_bool_tensors:
+            raise Unsupported(f"{role} is bool, and skip_bool_tensors is set")
+        if self.dtype not in STORED_DTYPES:
+            raise Unsupported(f"{role} is {dtype_name(self.dtype)}, which the GPU does not store")
+        bounds = [size.high for size in self.shape or ()]
+        raise Unsupported(f"{role} of shape {bounds} exceeds the size of a buffer (see buffer_limit)")
+
+
+def representation_sets(value: Any, sizes: Sizes, options: Options) -> list[RepresentationSet]:
+    """A set for each tensor and number in a node's value, however it is nested. A None has no set."""
+    sets = []
+    for leaf in pytree.tree_leaves(value):
+        if isinstance(leaf, torch.Tensor):
+            if leaf.layout is not torch.strided:
+                raise Unsupported(f"{leaf.layout} tensors are not supported")
+            sets.append(RepresentationSet(sizes.shape(leaf), leaf.dtype, options))
+        elif leaf is not None:
+            sets.append(RepresentationSet(None, torch.int64, options))
+    return sets

@@ -1,0 +1,1 @@
+"""Hand-written GLSL. Each `.comp` file includes one generated file, `hooks.glsl`."""

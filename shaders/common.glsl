@@ -1,0 +1,42 @@
+// What every shader and every generated hook may use.
+
+#extension GL_EXT_control_flow_attributes : require
+
+#include "math.glsl"
+#include "long.glsl"
+#include "storage.glsl"
+
+// Set by a hook that has met an index out of range.
+bool faulted = false;
+
+// A grid has a second axis only because one may hold no more than 65535 workgroups.
+int workgroup_index() {
+  return int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);
+}
+
+#define INVOCATION_INDEX (workgroup_index() * int(gl_WorkGroupSize.x) + int(gl_LocalInvocationID.x))
+
+int ceil_divide(int value, int divisor) {
+  return int(uint(value + divisor - 1) / uint(divisor));
+}
+
+// Splits off the last digit of a mixed-radix number: returns value % radix and leaves value / radix.
+int take_digit(inout int value, int radix) {
+  int rest = int(uint(value) / uint(radix));
+  int digit = value - rest * radix;
+  value = rest;
+  return digit;
+}
+
+// For a positive divisor. GLSL leaves the division of negative numbers to the driver.
+int floor_divide(int value, int divisor) {
+  int sign_bits = value >> 31;
+  return int(uint(value ^ sign_bits) / uint(divisor)) ^ sign_bits;
+}
+
+// Division as a multiplication by ceil(2^32 / divisor).
+int multiply_high(int value, int reciprocal) {
+  uint high, low;
+  umulExtended(uint(value), uint(reciprocal), high, low);
+  return int(high);
+}

@@ -1,0 +1,77 @@
+// Four elements of a narrow dtype to and from whole 32-bit words, which is all that the floor can store.
+
+uvec2 join_halves(uvec4 halves) {
+  return (halves.xz & 0xffffu) | (halves.yw << 16);
+}
+
+uvec4 split_halves(uvec2 words) {
+  return (words.xxyy >> uvec4(0u, 16u, 0u, 16u)) & 0xffffu;
+}
+
+vec4 decode_float16(uvec2 words) {
+  return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
+}
+
+uvec2 encode_float16(vec4 x) {
+  return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+}
+
+// Keeps finite values finite; infinities and NaNs pass.
+vec4 saturate_float16(vec4 x) {
+  bvec4 is_finite = lessThan(floatBitsToUint(x) & 0x7fffffffu, uvec4(0x7f800000u));
+  return mix(x, clamp(x, -65504.0, 65504.0), is_finite);
+}
+
+vec4 decode_bfloat16(uvec2 words) {
+  return uintBitsToFloat(split_halves(words) << 16);
+}
+
+uvec2 encode_bfloat16(vec4 x) {
+  vec4 rounded = vec4(round_bfloat16(x.x), round_bfloat16(x.y), round_bfloat16(x.z), round_bfloat16(x.w));
+  return join_halves(floatBitsToUint(rounded) >> 16);
+}
+
+ivec4 decode_int16(uvec2 words) {
+  return ivec4(split_halves(words) << 16) >> 16;
+}
+
+uvec2 encode_int16(ivec4 x) {
+  return join_halves(uvec4(x));
+}
+
+ivec4 decode_int8(uint word) {
+  return ivec4(uvec4(word) << uvec4(24u, 16u, 8u, 0u)) >> 24;
+}
+
+ivec4 decode_uint8(uint word) {
+  return decode_int8(word) & 255;
+}
+
+uint encode_int8(ivec4 x) {
+  uvec4 bytes = uvec4(x & 255) << uvec4(0u, 8u, 16u, 24u);
+  return bytes.x | bytes.y | bytes.z | bytes.w;
+}
+
+#define encode_uint8 encode_int8
+
+bvec4 decode_bool(uint word) {
+  return bvec4(decode_uint8(word));
+}
+
+uint encode_bool(bvec4 x) {
+  return encode_int8(ivec4(x));
+}
+
+uvec2[4] decode_int64(uvec4 first, uvec4 second) {
+  return uvec2[4](first.xy, first.zw, second.xy, second.zw);
+}
+
+// Changes part of a word whose other parts may belong to other invocations.
+#define STORE_BITS(word, bits, first, count)                                               \
+  {                                                                                        \
+    uint seen = word, expected;                                                            \
+    do {                                                                                   \
+      expected = seen;                                                                     \
+      seen = atomicCompSwap(word, expected, bitfieldInsert(expected, bits, first, count)); \
+    } while (seen != expected);                                                            \
+  }

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from executorch_vulkan import runtime
+from tests import harness
+
+
+def pytest_addoption(parser):
+    parser.addoption("--runner", action="store_true", help="execute through the native runner, not the Python bindings")
+    parser.addoption("--floor", action="store_true", help="mask the device down to what Vulkan guarantees")
+
+
+def pytest_configure(config):
+    harness.DEFAULTS.through_runner = config.getoption("--runner")
+    if config.getoption("--floor"):
+        harness.DEFAULTS.runtime["floor"] = True
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def device():
+    with runtime.configured(**harness.DEFAULTS.runtime):
+        return next(device for device in runtime.devices() if device.selected)
