@@ -1,0 +1,143 @@
+#include "core/options.h"
+
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+#include <mutex>
+
+#include "core/device_info.h"
+
+namespace executorch_vulkan {
+namespace {
+
+Error parse_flag(const Setting& setting, bool& flag) {
+  const std::string& value = setting.value;
+  flag = value == "1" || value == "true";
+  if (flag || value.empty() || value == "0" || value == "false") return Error::Ok;
+  return fail(Error::InvalidArgument, "option %s must be true or false, not '%s'", setting.name.c_str(), value.c_str());
+}
+
+Error parse_number(const Setting& setting, uint32_t& number) {
+  const char* end = setting.value.data() + setting.value.size();
+  number = 0;
+  const auto parsed = std::from_chars(setting.value.data(), end, number);
+  if (setting.value.empty() || (parsed.ec == std::errc() && parsed.ptr == end)) return Error::Ok;
+  return fail(Error::InvalidArgument, "option %s must be an integer from 0 to 2^32 - 1, not '%s'", setting.name.c_str(),
+              setting.value.c_str());
+}
+
+Error apply_setting(const Setting& setting, Options& options) {
+  const OptionField* field = find_option(setting.name);
+  if (field == nullptr) {
+    std::string names;
+    for (const OptionField& known : option_fields()) names.append(names.empty() ? "" : ", ").append(known.name);
+    return fail(Error::InvalidArgument, "unknown option '%s'; the options are %s", setting.name.c_str(), names.c_str());
+  }
+  if (field->flag != nullptr) return parse_flag(setting, options.*field->flag);
+  if (field->number != nullptr) return parse_number(setting, options.*field->number);
+  if (field->text == &Options::device_class && !setting.value.empty() && !parse_device_class(setting.value)) {
+    return fail(Error::InvalidArgument,
+                "option device_class must be desktop, mobile_texture, mobile_buffer or software, not '%s'",
+                setting.value.c_str());
+  }
+  options.*field->text = setting.value;
+  return Error::Ok;
+}
+
+Error read_environment(Options& options) {
+  for (const OptionField& field : option_fields()) {
+    std::string variable = std::string("EXECUTORCH_VULKAN_") + field.name;
+    for (char& letter : variable) letter = static_cast<char>(std::toupper(letter));
+    const char* value = std::getenv(variable.c_str());
+    if (value != nullptr && apply_setting({field.name, value}, options) != Error::Ok) {
+      return fail(Error::InvalidArgument, "the environment variable %s is invalid: '%s'", variable.c_str(), value);
+    }
+  }
+  return Error::Ok;
+}
+
+struct ProcessOptions {
+  std::mutex mutex;
+  bool has_read_environment = false;
+  Options options;
+
+  Error copy_to(Options& copy) {
+    if (!has_read_environment) RETURN_IF_ERROR(read_environment(options));
+    has_read_environment = true;
+    copy = options;
+    return Error::Ok;
+  }
+};
+
+ProcessOptions& process() {
+  static auto* const instance = new ProcessOptions;
+  return *instance;
+}
+
+}  // namespace
+
+const std::vector<OptionField>& option_fields() {
+  static const auto* const fields = new std::vector<OptionField>{
+      {"device", "the device's index, or part of its name", &Options::device, nullptr, nullptr},
+      {"loader", "path of the Vulkan loader library", &Options::loader, nullptr, nullptr},
+      {"cache_dir", "folder for compiled pipelines", &Options::cache_dir, nullptr, nullptr},
+      {"tuning_file", "a file written by the tuner", &Options::tuning_file, nullptr, nullptr},
+      {"state_scope", "methods loaded with the same scope share state", &Options::state_scope, nullptr, nullptr},
+      {"prefer", "names of alternatives to try first, comma-separated", &Options::prefer, nullptr, nullptr},
+      {"plan", "name of the plan to run", &Options::plan, nullptr, nullptr},
+      {"device_class", "desktop, mobile_texture, mobile_buffer or software", &Options::device_class, nullptr, nullptr},
+      {"timeout_ms", "how long to wait for one submission", nullptr, &Options::timeout_ms, nullptr},
+      {"submission_mflops", "most work in one submission", nullptr, &Options::submission_mflops, nullptr},
+      {"memory_limit_mb", "most device memory for one program", nullptr, &Options::memory_limit_mb, nullptr},
+      {"profile", "time each dispatch on the GPU", nullptr, nullptr, &Options::profile},
+      {"validate", "run under the Khronos validation layer", nullptr, nullptr, &Options::validate},
+      {"poison", "fill scratch memory with NaNs before each call", nullptr, nullptr, &Options::poison},
+      {"floor", "mask the device down to Vulkan 1.1's guarantees", nullptr, nullptr, &Options::floor},
+      {"staging", "use staging buffers even on unified memory", nullptr, nullptr, &Options::staging},
+  };
+  return *fields;
+}
+
+const OptionField* find_option(const std::string& name) {
+  for (const OptionField& field : option_fields()) {
+    if (name == field.name) return &field;
+  }
+  return nullptr;
+}
+
+std::string option_text(const Options& options, const OptionField& field) {
+  if (field.flag != nullptr) return options.*field.flag ? "true" : "false";
+  if (field.number != nullptr) return format_text("%u", options.*field.number);
+  return options.*field.text;
+}
+
+Error apply_settings(const std::vector<Setting>& settings, Options& options) {
+  for (const Setting& setting : settings) RETURN_IF_ERROR(apply_setting(setting, options));
+  return Error::Ok;
+}
+
+Error process_options(Options& options) {
+  const std::lock_guard lock(process().mutex);
+  return process().copy_to(options);
+}
+
+Error change_process_options(const std::vector<Setting>& settings) {
+  const std::lock_guard lock(process().mutex);
+  Options changed;
+  RETURN_IF_ERROR(process().copy_to(changed));
+  RETURN_IF_ERROR(apply_settings(settings, changed));
+  process().options = std::move(changed);
+  return Error::Ok;
+}
+
+std::vector<std::string> split_text(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t start = 0; start < text.size();) {
+    const size_t end = std::min(text.find(separator, start), text.size());
+    if (end > start) parts.push_back(text.substr(start, end - start));
+    start = end + 1;
+  }
+  return parts;
+}
+
+}  // namespace executorch_vulkan

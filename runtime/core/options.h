@@ -1,0 +1,61 @@
+// The runtime's options. Backend options, environment variables, runner flags and Python all set them by name.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/error.h"
+
+namespace executorch_vulkan {
+
+// docs/runtime.md describes each.
+struct Options {
+  std::string device;
+  std::string loader;
+  std::string cache_dir;
+  std::string tuning_file;
+  std::string state_scope;
+  std::string prefer;
+  std::string plan;
+  std::string device_class;
+  uint32_t timeout_ms = 0;
+  uint32_t submission_mflops = 0;
+  uint32_t memory_limit_mb = 0;
+  bool profile = false;
+  bool validate = false;
+  bool poison = false;
+  bool floor = false;
+  bool staging = false;
+};
+
+// Exactly one of the three members is set.
+struct OptionField {
+  const char* name;
+  const char* help;
+  std::string Options::* text;
+  uint32_t Options::* number;
+  bool Options::* flag;
+};
+
+const std::vector<OptionField>& option_fields();
+const OptionField* find_option(const std::string& name);
+std::string option_text(const Options& options, const OptionField& field);
+
+struct Setting {
+  std::string name;
+  std::string value;
+};
+
+// An empty value restores the default.
+[[nodiscard]] Error apply_settings(const std::vector<Setting>& settings, Options& options);
+
+// The options that the next load starts from: the environment's, then every change since.
+[[nodiscard]] Error process_options(Options& options);
+
+// Applies all of the settings or none.
+[[nodiscard]] Error change_process_options(const std::vector<Setting>& settings);
+
+std::vector<std::string> split_text(const std::string& text, char separator);
+
+}  // namespace executorch_vulkan

@@ -1,0 +1,200 @@
+#include "core/planner.h"
+
+#include <algorithm>
+
+#include "core/fit.h"
+#include "core/verifier.h"
+
+namespace executorch_vulkan {
+namespace {
+
+bool suits(format::DeviceClass classes, const DeviceInfo& device) {
+  return (classes & device.device_class) != format::DeviceClass::NONE;
+}
+
+class PlanSelector {
+ public:
+  PlanSelector(const Program& program, const DeviceInfo& device, const Preferences& preferences, uint32_t plan_index)
+      : program_(program), device_(device), preferences_(preferences), plan_(*program.root().plans()->Get(plan_index)) {
+    selection_.plan = &plan_;
+    selection_.plan_index = plan_index;
+    selection_.uses_buffer.resize(plan_.buffers()->size());
+    selection_.uses_image.resize(plan_.images()->size());
+  }
+
+  // Returns why the plan cannot run, or "".
+  std::string select(Selection& selection) {
+    for (uint32_t step = 0; step < plan_.steps()->size(); ++step) {
+      const std::string obstacle = select_step(step);
+      if (!obstacle.empty())
+        return format_text("step %s %s", plan_.steps()->Get(step)->name()->c_str(), obstacle.c_str());
+    }
+    for (const format::Range* range : *plan_.inputs()) use(range);
+    for (const format::Range* range : *plan_.outputs()) use(range);
+    use(plan_.status());
+    std::string obstacle = memory_obstacle(plan_, selection_.uses_buffer, selection_.uses_image, device_);
+    if (obstacle.empty()) selection = std::move(selection_);
+    return obstacle;
+  }
+
+ private:
+  std::vector<uint32_t> order_alternatives(uint32_t step) const {
+    const auto& alternatives = *plan_.steps()->Get(step)->alternatives();
+    const bool is_tuned = preferences_.tuning != nullptr && preferences_.tuning->plan == selection_.plan_index;
+    std::vector<uint32_t> order;
+    const auto append = [&](uint32_t index) {
+      if (index < alternatives.size() && std::find(order.begin(), order.end(), index) == order.end())
+        order.push_back(index);
+    };
+    for (const std::string& name : preferences_.alternatives) {
+      for (uint32_t i = 0; i < alternatives.size(); ++i) {
+        if (name == alternatives[i]->name()->c_str()) append(i);
+      }
+    }
+    for (uint32_t i = 0; i < alternatives.size(); ++i) {
+      if (!suits(alternatives[i]->suits(), device_) && i + 1 < alternatives.size()) continue;
+      if (is_tuned) append(preferences_.tuning->replacement(step, i));
+      append(i);
+    }
+    return order;
+  }
+
+  std::string select_step(uint32_t step) {
+    std::vector<Candidate>& candidates = selection_.steps.emplace_back();
+    std::string obstacle = "has no alternative for some sizes";
+    bool is_covered = false;
+    for (const uint32_t index : order_alternatives(step)) {
+      const format::Alternative& alternative = *plan_.steps()->Get(step)->alternatives()->Get(index);
+      const Interval guard = alternative.guard() < 0 ? Interval{1, 1} : program_.sizes().bounds(alternative.guard());
+      if (guard.low == 0 && guard.high == 0) continue;
+      std::string found = alternative_obstacle(program_, plan_, alternative, device_, preferences_.failed_pipelines);
+      if (!found.empty()) {
+        obstacle = std::move(found);
+        continue;
+      }
+      candidates.push_back({&alternative, index, static_cast<uint32_t>(selection_.dispatches.size())});
+      for (const format::Dispatch* dispatch : *alternative.dispatches()) use(*dispatch);
+      if (guard.low <= 0 && guard.high >= 0) continue;
+      // A grid's bound can be loose, so one that may be too long keeps later alternatives but is no obstacle.
+      if (grids_always_fit(alternative)) return "";
+      is_covered = true;
+    }
+    return is_covered ? "" : obstacle;
+  }
+
+  bool grids_always_fit(const format::Alternative& alternative) const {
+    for (const format::Dispatch* dispatch : *alternative.dispatches()) {
+      for (uint32_t axis = 0; axis < 3; ++axis) {
+        if (program_.sizes().bounds(dispatch->grid()->Get(axis)).high > device_.limits.workgroup_count[axis])
+          return false;
+      }
+    }
+    return true;
+  }
+
+  void use(const format::Dispatch& dispatch) {
+    selection_.dispatches.push_back(&dispatch);
+    const auto& descriptors = *program_.root().pipelines()->Get(dispatch.pipeline())->descriptors();
+    for (uint32_t i = 0; i < descriptors.size(); ++i) {
+      const bool is_buffer = descriptors.GetEnum<format::Descriptor>(i) == format::Descriptor::StorageBuffer;
+      (is_buffer ? selection_.uses_buffer : selection_.uses_image)[dispatch.bindings()->Get(i)->resource()] = true;
+    }
+  }
+
+  void use(const format::Range* range) {
+    if (range != nullptr && range->size() != 0) selection_.uses_buffer[range->buffer()] = true;
+  }
+
+  const Program& program_;
+  const DeviceInfo& device_;
+  const Preferences& preferences_;
+  const format::Plan& plan_;
+  Selection selection_;
+};
+
+std::vector<uint32_t> order_plans(const format::Program& program, const DeviceInfo& device,
+                                  const Preferences& preferences) {
+  const auto rank = [&](uint32_t index) {
+    const format::Plan& plan = *program.plans()->Get(index);
+    if (!preferences.plan.empty()) return preferences.plan == plan.name()->c_str() ? 0 : -1;
+    if (preferences.tuning != nullptr && preferences.tuning->plan == index) return 0;
+    return suits(plan.suits(), device) ? 1 : 2;
+  };
+  std::vector<uint32_t> order;
+  for (const int wanted : {0, 1, 2}) {
+    for (uint32_t index = 0; index < program.plans()->size(); ++index) {
+      if (rank(index) == wanted) order.push_back(index);
+    }
+  }
+  return order;
+}
+
+// False, with `launches` as it was, if a grid is negative or too long for the device.
+bool append_launches(const Candidate& candidate, uint32_t step, const Limits& limits, const std::vector<int64_t>& slots,
+                     std::vector<Launch>& launches) {
+  const size_t before = launches.size();
+  uint32_t index = candidate.first_dispatch;
+  for (const format::Dispatch* dispatch : *candidate.alternative->dispatches()) {
+    Launch launch{step, index++, {}};
+    bool is_empty = false;
+    bool fits = true;
+    for (uint32_t axis = 0; axis < 3; ++axis) {
+      const int64_t count = slots[dispatch->grid()->Get(axis)];
+      is_empty = is_empty || count == 0;
+      fits = fits && count >= 0 && count <= limits.workgroup_count[axis];
+      launch.grid[axis] = static_cast<uint32_t>(count);
+    }
+    if (is_empty) continue;  // An empty dispatch loses the device on some drivers.
+    if (!fits) {
+      launches.resize(before);
+      return false;
+    }
+    launches.push_back(launch);
+  }
+  return true;
+}
+
+}  // namespace
+
+Error select_plan(const Program& program, const DeviceInfo& device, const Preferences& preferences,
+                  Selection& selection) {
+  const auto& plans = *program.root().plans();
+  std::string obstacles;
+  for (const uint32_t index : order_plans(program.root(), device, preferences)) {
+    const std::string obstacle = PlanSelector(program, device, preferences, index).select(selection);
+    if (obstacle.empty()) return Error::Ok;
+    obstacles +=
+        format_text("%splan %s: %s", obstacles.empty() ? "" : "; ", plans[index]->name()->c_str(), obstacle.c_str());
+  }
+  if (!obstacles.empty()) {
+    return fail(Error::DelegateInvalidCompatibility, "%s cannot run the program: %s", device.name.c_str(),
+                obstacles.c_str());
+  }
+  std::string names;
+  for (const format::Plan* plan : plans) names += format_text("%s%s", names.empty() ? "" : ", ", plan->name()->c_str());
+  return fail(Error::InvalidArgument, "the program has no plan '%s'; its plans are %s", preferences.plan.c_str(),
+              names.c_str());
+}
+
+Error choose(const Selection& selection, const Limits& limits, const std::vector<int64_t>& slots, Choice& choice) {
+  choice.alternatives.clear();
+  choice.launches.clear();
+  for (uint32_t step = 0; step < selection.steps.size(); ++step) {
+    for (const Candidate& candidate : selection.steps[step]) {
+      const int32_t guard = candidate.alternative->guard();
+      if ((guard < 0 || slots[guard] != 0) && append_launches(candidate, step, limits, slots, choice.launches)) {
+        choice.alternatives.push_back(static_cast<uint8_t>(candidate.index));
+        break;
+      }
+    }
+    if (choice.alternatives.size() == step) {
+      return fail(Error::InvalidArgument,
+                  "at these sizes, step %s has a grid outside the device's limit of %u x %u x %u",
+                  selection.plan->steps()->Get(step)->name()->c_str(), limits.workgroup_count[0],
+                  limits.workgroup_count[1], limits.workgroup_count[2]);
+    }
+  }
+  return Error::Ok;
+}
+
+}  // namespace executorch_vulkan

@@ -1,0 +1,57 @@
+// Chooses a plan and its alternatives: at load by the device, and for each call by the sizes. It needs no device.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "core/device_info.h"
+#include "core/program.h"
+#include "core/tuning.h"
+
+namespace executorch_vulkan {
+
+struct Candidate {
+  const format::Alternative* alternative;
+  uint32_t index;           // in its step
+  uint32_t first_dispatch;  // in Selection::dispatches
+};
+
+// Everything that some call within the exported bounds can run.
+struct Selection {
+  const format::Plan* plan = nullptr;
+  uint32_t plan_index = 0;
+  std::vector<std::vector<Candidate>> steps;  // in the order that a call tries them
+  std::vector<const format::Dispatch*> dispatches;
+  std::vector<bool> uses_buffer;
+  std::vector<bool> uses_image;
+};
+
+struct Preferences {
+  std::string plan;
+  std::vector<std::string> alternatives;
+  const ProgramTuning* tuning = nullptr;
+  std::vector<bool> failed_pipelines;  // the driver has refused these; may be empty
+};
+
+[[nodiscard]] Error select_plan(const Program& program, const DeviceInfo& device, const Preferences& preferences,
+                                Selection& selection);
+
+struct Launch {
+  uint32_t step;
+  uint32_t dispatch;  // in Selection::dispatches
+  std::array<uint32_t, 3> grid;
+
+  bool operator==(const Launch& other) const { return dispatch == other.dispatch && grid == other.grid; }
+};
+
+// What one call runs. Empty dispatches are left out.
+struct Choice {
+  std::vector<uint8_t> alternatives;  // for each step
+  std::vector<Launch> launches;
+};
+
+[[nodiscard]] Error choose(const Selection& selection, const Limits& limits, const std::vector<int64_t>& slots,
+                           Choice& choice);
+
+}  // namespace executorch_vulkan

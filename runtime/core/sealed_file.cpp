@@ -1,0 +1,77 @@
+#include "core/sealed_file.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cinttypes>
+#include <cstdio>
+
+#include "core/checksum.h"
+#include "core/error.h"
+
+namespace executorch_vulkan {
+namespace {
+
+constexpr off_t kMaxFileBytes = 256 << 20;
+
+// One line of text, of the same length for any fingerprint and content.
+std::string header(const char* kind, uint64_t fingerprint, const std::string& content) {
+  return format_text("executorch-vulkan %s 1 size %08zx checksum %016" PRIx64 " device %016" PRIx64 "\n", kind,
+                     content.size(), checksum(content.data(), content.size()), fingerprint);
+}
+
+bool read_all(const std::string& path, size_t size, std::string& bytes) {
+  FILE* file = std::fopen(path.c_str(), "rb");
+  if (file == nullptr) return false;
+  bytes.resize(size);
+  const bool complete = std::fread(bytes.data(), 1, size, file) == size;
+  std::fclose(file);
+  return complete;
+}
+
+void make_parent_folders(const std::string& path) {
+  for (size_t slash = path.find('/', 1); slash != std::string::npos; slash = path.find('/', slash + 1)) {
+    mkdir(path.substr(0, slash).c_str(), 0777);  // If this matters, opening the file fails.
+  }
+}
+
+}  // namespace
+
+FileState read_sealed_file(const std::string& path, const char* kind, uint64_t fingerprint, std::string& content) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) return FileState::Missing;
+  const size_t header_size = header(kind, 0, "").size();
+  std::string bytes;
+  if (!S_ISREG(status.st_mode) || status.st_size > kMaxFileBytes || static_cast<size_t>(status.st_size) < header_size ||
+      !read_all(path, status.st_size, bytes)) {
+    return FileState::Damaged;
+  }
+  const std::string found = bytes.substr(0, header_size);
+  bytes.erase(0, header_size);
+  const std::string expected = header(kind, fingerprint, bytes);
+  if (found == expected) {
+    content = std::move(bytes);
+    return FileState::Valid;
+  }
+  const size_t device_at = expected.rfind(' ');
+  return found.compare(0, device_at, expected, 0, device_at) == 0 ? FileState::Foreign : FileState::Damaged;
+}
+
+bool write_sealed_file(const std::string& path, const char* kind, uint64_t fingerprint, const std::string& content) {
+  static std::atomic<uint32_t> writes{0};
+  make_parent_folders(path);
+  const std::string temporary = path + format_text(".%d.%u.tmp", static_cast<int>(getpid()), writes++);
+  FILE* file = std::fopen(temporary.c_str(), "wb");
+  if (file == nullptr) return false;
+  const bool written = std::fputs(header(kind, fingerprint, content).c_str(), file) >= 0 &&
+                       std::fwrite(content.data(), 1, content.size(), file) == content.size();
+  if (std::fclose(file) == 0 && written && std::rename(temporary.c_str(), path.c_str()) == 0) return true;
+  const int cause = errno;
+  std::remove(temporary.c_str());
+  errno = cause;
+  return false;
+}
+
+}  // namespace executorch_vulkan

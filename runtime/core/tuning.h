@@ -1,0 +1,34 @@
+// The tuning file: for each program, the plan and alternatives that measured fastest on one device.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/device_info.h"
+
+namespace executorch_vulkan {
+
+struct ProgramTuning {
+  uint64_t checksum = 0;
+  uint32_t plan = 0;
+  // (step, default alternative) -> a faster one. It takes only the default's place in the order, so that
+  // alternatives guarded for other sizes, such as a single row, keep theirs.
+  std::map<std::pair<uint32_t, uint32_t>, uint32_t> replacements;
+
+  uint32_t replacement(uint32_t step, uint32_t alternative) const {
+    const auto found = replacements.find({step, alternative});
+    return found == replacements.end() ? alternative : found->second;
+  }
+};
+
+// Warns and returns nothing if the file is missing, damaged, for another device, or lacks the program.
+std::optional<ProgramTuning> read_tuning(const std::string& path, const DeviceInfo& device, uint64_t program_checksum);
+
+// Keeps the entries of other programs if the file is already valid for the device.
+[[nodiscard]] Error write_tuning(const std::string& path, const DeviceInfo& device,
+                                 const std::vector<ProgramTuning>& programs);
+
+}  // namespace executorch_vulkan

@@ -1,0 +1,295 @@
+#include "core/verifier.h"
+
+#include "core/scalar_types.h"
+#include "core/spirv.h"
+
+namespace executorch_vulkan {
+namespace {
+
+using format::ArgumentKind;
+using format::Descriptor;
+using format::Lifetime;
+using format::SizeOp;
+
+constexpr uint32_t kMaxSlots = 1U << 20;
+constexpr uint32_t kMaxArguments = 1U << 12;
+constexpr uint32_t kMaxPipelines = 1U << 14;
+constexpr uint32_t kMaxPlans = 16;
+constexpr uint32_t kMaxResources = 1U << 16;
+constexpr uint32_t kMaxSteps = 1U << 17;
+constexpr uint32_t kMaxAlternatives = 64;
+constexpr uint32_t kMaxDispatches = 1U << 19;
+constexpr uint32_t kMaxSpecializations = 256;
+constexpr uint32_t kMaxUniformWords = 1024;
+constexpr uint32_t kMaxImageExtent = 1U << 16;
+constexpr uint32_t kMaxNameBytes = 4096;
+constexpr uint32_t kBindingAlignment = 256;
+
+#define REQUIRE(condition, ...)                                                                   \
+  do {                                                                                            \
+    if (!(condition)) return fail(Error::InvalidProgram, "the program is invalid: " __VA_ARGS__); \
+  } while (false)
+
+Error at_most(uint64_t count, uint32_t limit, const char* what) {
+  if (count <= limit) return Error::Ok;
+  return fail(Error::InvalidProgram, "the program exceeds the limit of %u %s", limit, what);
+}
+
+Error short_name(const flatbuffers::String* name) {
+  return at_most(name == nullptr ? 0 : name->size(), kMaxNameBytes, "bytes in a name");
+}
+
+// FlatBuffers checks that a vector's length is aligned, but not that its 8-byte elements are.
+bool is_aligned(const flatbuffers::Vector<const format::SizeInstruction*>& sizes) {
+  return sizes.size() == 0 || reinterpret_cast<uintptr_t>(sizes.Data()) % alignof(format::SizeInstruction) == 0;
+}
+
+class Verifier {
+ public:
+  explicit Verifier(const format::Program& program) : program_(program), slots_(program.sizes()->size()) {}
+
+  Error verify() {
+    RETURN_IF_ERROR(at_most(slots_, kMaxSlots, "size instructions"));
+    RETURN_IF_ERROR(at_most(program_.inputs()->size(), kMaxArguments, "inputs"));
+    RETURN_IF_ERROR(at_most(program_.outputs()->size(), kMaxArguments, "outputs"));
+    RETURN_IF_ERROR(at_most(program_.pipelines()->size(), kMaxPipelines, "pipelines"));
+    RETURN_IF_ERROR(at_most(program_.plans()->size(), kMaxPlans, "plans"));
+    RETURN_IF_ERROR(short_name(program_.state_key()));
+    REQUIRE(program_.plans()->size() > 0, "it has no plan");
+    for (const auto* argument : *program_.inputs()) RETURN_IF_ERROR(verify_argument(*argument));
+    for (const auto* argument : *program_.outputs()) RETURN_IF_ERROR(verify_argument(*argument));
+    RETURN_IF_ERROR(verify_sizes());
+    RETURN_IF_ERROR(verify_shaders());
+    for (const auto* pipeline : *program_.pipelines()) RETURN_IF_ERROR(verify_pipeline(*pipeline));
+    for (const auto* plan : *program_.plans()) RETURN_IF_ERROR(verify_plan(*plan));
+    return Error::Ok;
+  }
+
+ private:
+  Error verify_slots(const flatbuffers::Vector<uint32_t>& slots, const char* user) const {
+    for (const uint32_t slot : slots) REQUIRE(slot < slots_, "%s uses slot %u of %u", user, slot, slots_);
+    return Error::Ok;
+  }
+
+  Error verify_argument(const format::Argument& argument) const {
+    const uint32_t rank = argument.sizes()->size();
+    RETURN_IF_ERROR(at_most(rank, kMaxRank, "dimensions"));
+    RETURN_IF_ERROR(verify_slots(*argument.sizes(), "an argument"));
+    if (argument.kind() == ArgumentKind::Int) {
+      REQUIRE(rank == 1, "an integer argument has %u slots", rank);
+      return Error::Ok;
+    }
+    REQUIRE(argument.kind() == ArgumentKind::Tensor, "an argument is of an unknown kind");
+    REQUIRE(find_scalar_type(argument.scalar_type()), "an argument has the unknown dtype %d", argument.scalar_type());
+    REQUIRE(argument.upper_bounds()->size() == rank && argument.dim_order()->size() == rank,
+            "an argument's sizes, bounds and dim order differ in length");
+    uint32_t seen = 0;
+    for (const uint8_t dimension : *argument.dim_order()) {
+      REQUIRE(dimension < rank && (seen >> dimension & 1) == 0, "an argument's dim order is not a permutation");
+      seen |= 1U << dimension;
+    }
+    for (const uint32_t bound : *argument.upper_bounds()) REQUIRE(bound <= INT32_MAX, "a size's bound exceeds int32");
+    return Error::Ok;
+  }
+
+  Error verify_sizes() const {
+    REQUIRE(is_aligned(*program_.sizes()), "its size instructions are misaligned");
+    for (uint32_t slot = 0; slot < slots_; ++slot) {
+      const format::SizeInstruction& instruction = *program_.sizes()->Get(slot);
+      const SizeOp op = instruction.op();
+      REQUIRE(op <= SizeOp::MAX, "slot %u has an unknown operation", slot);
+      if (op == SizeOp::Constant) continue;
+      if (op >= SizeOp::Add) {
+        REQUIRE(instruction.a() < slot && instruction.b() < slot, "slot %u uses a later slot", slot);
+        continue;
+      }
+      REQUIRE(instruction.a() < program_.inputs()->size(), "slot %u reads a missing input", slot);
+      const format::Argument& input = *program_.inputs()->Get(instruction.a());
+      REQUIRE((op == SizeOp::InputInt) == (input.kind() == ArgumentKind::Int), "slot %u reads the wrong kind of input",
+              slot);
+      REQUIRE(op != SizeOp::InputSize || instruction.b() < input.sizes()->size(), "slot %u reads a missing dimension",
+              slot);
+      REQUIRE(op != SizeOp::InputElement || input.scalar_type() == kInt32Type || input.scalar_type() == kInt64Type,
+              "slot %u reads an element that is not int32 or int64", slot);
+    }
+    for (const auto* check : *program_.checks()) REQUIRE(check->slot() < slots_, "a check uses a missing slot");
+    return Error::Ok;
+  }
+
+  Error verify_shaders() const {
+    uint64_t bytes = 0;  // Counted, since tables can share one vector.
+    for (const format::Shader* shader : *program_.shaders()) {
+      bytes += uint64_t{shader->spirv()->size()} * 4;
+      RETURN_IF_ERROR(at_most(bytes, kMaxProgramBytes, "bytes of SPIR-V"));
+      REQUIRE(scan_spirv(*shader).well_formed, "shader %s is not SPIR-V", shader->name()->c_str());
+    }
+    return Error::Ok;
+  }
+
+  Error verify_pipeline(const format::Pipeline& pipeline) const {
+    REQUIRE(pipeline.shader() < program_.shaders()->size(), "a pipeline uses a missing shader");
+    RETURN_IF_ERROR(at_most(pipeline.specialization()->size(), kMaxSpecializations, "specialization constants"));
+    RETURN_IF_ERROR(at_most(pipeline.descriptors()->size(), kMaxDescriptors, "descriptors in a pipeline"));
+    RETURN_IF_ERROR(at_most(pipeline.push_words(), kMaxPushWords, "push constants"));
+    RETURN_IF_ERROR(at_most(pipeline.uniform_words(), kMaxUniformWords, "uniforms"));
+    for (uint32_t i = 0; i < pipeline.descriptors()->size(); ++i) {
+      REQUIRE(pipeline.descriptors()->GetEnum<Descriptor>(i) <= Descriptor::MAX, "a descriptor is of an unknown type");
+    }
+    REQUIRE(pipeline.workgroup()->size() == 3, "a workgroup does not have three sizes");
+    for (const uint32_t size : *pipeline.workgroup())
+      REQUIRE(size > 0 && size <= 1U << 16, "a workgroup's size is %u", size);
+    REQUIRE((pipeline.subgroup_size() & (pipeline.subgroup_size() - 1)) == 0, "a subgroup size is not a power of 2");
+    return Error::Ok;
+  }
+
+  static Error verify_buffer(const format::Buffer& buffer) {
+    REQUIRE(buffer.lifetime() <= Lifetime::MAX, "a buffer has an unknown lifetime");
+    REQUIRE(buffer.size() > 0 && buffer.size() % 16 == 0, "a buffer's size, %u, is not a multiple of 16",
+            buffer.size());
+    RETURN_IF_ERROR(short_name(buffer.name()));
+    if (buffer.data() == nullptr) {
+      REQUIRE(buffer.lifetime() != Lifetime::Constant, "a constant buffer has no data");
+      return Error::Ok;
+    }
+    REQUIRE(buffer.lifetime() != Lifetime::Scratch, "a scratch buffer has data");
+    REQUIRE(buffer.data()->size() <= buffer.size(), "a buffer is smaller than its data");
+    return short_name(buffer.data()->key());
+  }
+
+  static Error verify_image(const format::Image& image) {
+    REQUIRE(image.format() <= format::ImageFormat::MAX, "an image has an unknown format");
+    REQUIRE(image.dimensions() == 3 || (image.dimensions() == 2 && image.depth() == 1), "an image is not 2-D or 3-D");
+    for (const uint32_t extent : {image.width(), image.height(), image.depth()}) {
+      REQUIRE(extent > 0 && extent <= kMaxImageExtent, "an image has an extent of %u", extent);
+    }
+    if (image.data() == nullptr) return Error::Ok;
+    REQUIRE(image.data()->size() == image_bytes(image), "an image and its data differ in size");
+    return short_name(image.data()->key());
+  }
+
+  static Error verify_range(const format::Plan& plan, const format::Range& range) {
+    if (range.size() == 0) return Error::Ok;
+    REQUIRE(range.buffer() < plan.buffers()->size(), "an argument lies in a missing buffer");
+    const format::Buffer& buffer = *plan.buffers()->Get(range.buffer());
+    REQUIRE(buffer.lifetime() == Lifetime::Scratch, "an argument lies outside scratch memory");
+    REQUIRE(range.offset() % 4 == 0 && range.size() % 4 == 0, "an argument's range is not in whole words");
+    REQUIRE(uint64_t{range.offset()} + range.size() <= buffer.size(), "an argument overruns its buffer");
+    return Error::Ok;
+  }
+
+  static Error verify_arguments(const format::Plan& plan,
+                                const flatbuffers::Vector<flatbuffers::Offset<format::Argument>>& arguments,
+                                const flatbuffers::Vector<const format::Range*>& ranges, bool are_outputs) {
+    REQUIRE(ranges.size() == arguments.size(), "a plan has %u ranges for %u arguments", ranges.size(),
+            arguments.size());
+    for (uint32_t i = 0; i < ranges.size(); ++i) {
+      RETURN_IF_ERROR(verify_range(plan, *ranges[i]));
+      if (arguments[i]->kind() == ArgumentKind::Int) {
+        REQUIRE(ranges[i]->size() == 0, "an integer argument has a range");
+        continue;
+      }
+      if (ranges[i]->size() == 0 && !are_outputs) continue;
+      uint64_t bytes = find_scalar_type(arguments[i]->scalar_type())->bytes;
+      for (const uint32_t bound : *arguments[i]->upper_bounds()) bytes = std::min(bytes * bound, uint64_t{1} << 32);
+      REQUIRE(bytes <= ranges[i]->size(), "%s %u is larger than its range", are_outputs ? "output" : "input", i);
+    }
+    return Error::Ok;
+  }
+
+  static Error verify_binding(const format::Plan& plan, Descriptor descriptor, const format::Binding& binding,
+                              const char* step) {
+    REQUIRE(binding.access() != format::Access::NONE && binding.access() <= format::Access::ANY,
+            "step %s has a binding with an unknown access", step);
+    if (descriptor != Descriptor::StorageBuffer) {
+      REQUIRE(binding.resource() < plan.images()->size(), "step %s binds a missing image", step);
+      const bool writable =
+          descriptor == Descriptor::StorageImage && plan.images()->Get(binding.resource())->data() == nullptr;
+      REQUIRE(writable || !writes(binding), "step %s writes a constant or sampled image", step);
+      return Error::Ok;
+    }
+    REQUIRE(binding.resource() < plan.buffers()->size(), "step %s binds a missing buffer", step);
+    const format::Buffer& buffer = *plan.buffers()->Get(binding.resource());
+    REQUIRE(binding.offset() % kBindingAlignment == 0, "step %s binds at the unaligned offset %u", step,
+            binding.offset());
+    REQUIRE(binding.size() > 0 && uint64_t{binding.offset()} + binding.size() <= buffer.size(),
+            "step %s binds %u bytes at %u of a buffer of %u", step, binding.size(), binding.offset(), buffer.size());
+    REQUIRE(buffer.lifetime() != Lifetime::Constant || !writes(binding), "step %s writes a constant", step);
+    return Error::Ok;
+  }
+
+  Error verify_dispatch(const format::Plan& plan, const format::Dispatch& dispatch, const char* step) {
+    RETURN_IF_ERROR(at_most(++dispatches_, kMaxDispatches, "dispatches"));
+    REQUIRE(dispatch.pipeline() < program_.pipelines()->size(), "step %s uses a missing pipeline", step);
+    const format::Pipeline& pipeline = *program_.pipelines()->Get(dispatch.pipeline());
+    REQUIRE(dispatch.bindings()->size() == pipeline.descriptors()->size(), "step %s has the wrong number of bindings",
+            step);
+    REQUIRE(dispatch.push()->size() == pipeline.push_words(), "step %s has the wrong number of push constants", step);
+    // uniform_words may or may not be rounded up to a whole ivec4.
+    REQUIRE((dispatch.uniforms()->size() + 3) / 4 == (pipeline.uniform_words() + 3) / 4,
+            "step %s has the wrong number of uniforms", step);
+    REQUIRE(dispatch.grid()->size() == 3, "step %s has a grid without three sizes", step);
+    RETURN_IF_ERROR(verify_slots(*dispatch.uniforms(), step));
+    RETURN_IF_ERROR(verify_slots(*dispatch.grid(), step));
+    for (uint32_t i = 0; i < dispatch.bindings()->size(); ++i) {
+      RETURN_IF_ERROR(
+          verify_binding(plan, pipeline.descriptors()->GetEnum<Descriptor>(i), *dispatch.bindings()->Get(i), step));
+    }
+    return Error::Ok;
+  }
+
+  Error verify_step(const format::Plan& plan, const format::Step& step) {
+    const char* name = step.name()->c_str();
+    REQUIRE(step.alternatives()->size() > 0, "step %s has no alternative", name);
+    RETURN_IF_ERROR(at_most(step.alternatives()->size(), kMaxAlternatives, "alternatives in a step"));
+    for (const format::Alternative* alternative : *step.alternatives()) {
+      REQUIRE(alternative->guard() >= -1 && alternative->guard() < int64_t{slots_}, "step %s has a missing guard",
+              name);
+      const auto* shape = alternative->matrix_shape();
+      REQUIRE(shape == nullptr || shape->size() == 0 || shape->size() == 3, "step %s has a malformed matrix shape",
+              name);
+      for (const auto* dispatch : *alternative->dispatches()) RETURN_IF_ERROR(verify_dispatch(plan, *dispatch, name));
+    }
+    return Error::Ok;
+  }
+
+  Error verify_plan(const format::Plan& plan) {
+    RETURN_IF_ERROR(at_most(plan.buffers()->size(), kMaxResources, "buffers"));
+    RETURN_IF_ERROR(at_most(plan.images()->size(), kMaxResources, "images"));
+    RETURN_IF_ERROR(at_most(plan.steps()->size(), kMaxSteps, "steps"));
+    for (const auto* buffer : *plan.buffers()) RETURN_IF_ERROR(verify_buffer(*buffer));
+    for (const auto* image : *plan.images()) RETURN_IF_ERROR(verify_image(*image));
+    RETURN_IF_ERROR(verify_arguments(plan, *program_.inputs(), *plan.inputs(), false));
+    RETURN_IF_ERROR(verify_arguments(plan, *program_.outputs(), *plan.outputs(), true));
+    if (plan.status() != nullptr) RETURN_IF_ERROR(verify_range(plan, *plan.status()));
+    for (const auto* step : *plan.steps()) RETURN_IF_ERROR(verify_step(plan, *step));
+    return Error::Ok;
+  }
+
+  const format::Program& program_;
+  uint32_t slots_;
+  uint32_t dispatches_ = 0;
+};
+
+}  // namespace
+
+Error verify_program(const format::Program& program) { return Verifier(program).verify(); }
+
+uint32_t texel_bytes(format::ImageFormat image_format) {
+  switch (image_format) {
+    case format::ImageFormat::Rgba32Float:
+    case format::ImageFormat::Rgba32Uint:
+      return 16;
+    case format::ImageFormat::Rgba16Float:
+    case format::ImageFormat::Rgba16Uint:
+      return 8;
+    case format::ImageFormat::R32Uint:
+      return 4;
+  }
+  return 0;
+}
+
+uint64_t image_bytes(const format::Image& image) {
+  return uint64_t{texel_bytes(image.format())} * image.width() * image.height() * image.depth();
+}
+
+}  // namespace executorch_vulkan

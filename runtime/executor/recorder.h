@@ -1,0 +1,44 @@
+// Records a call: input copies, dispatches with the barriers and submission breaks between them, output copies.
+#pragma once
+
+#include "core/hazards.h"
+#include "executor/loaded_plan.h"
+#include "executor/timestamps.h"
+#include "executor/transfers.h"
+
+namespace executorch_vulkan {
+
+class Recorder {
+ public:
+  Recorder(const LoadedPlan& plan, Commands& commands) : plan_(plan), commands_(commands) {}
+
+  // Does nothing if `commands` already holds this call. `timestamps` is null unless the call is timed.
+  [[nodiscard]] Error update(const std::vector<Launch>& launches, const std::vector<Copy>& copies,
+                             Timestamps* timestamps, bool& recorded);
+
+  uint32_t barriers() const { return barriers_; }
+
+ private:
+  Error record();
+  bool has_copies(bool inputs) const;
+  void record_copies(bool inputs) const;
+  Error record_launch(uint32_t index);
+  Error record_in_parts(const Launch& launch, double work);
+  void bind(const Launch& launch);
+  Error start_next_submission();
+
+  const LoadedPlan& plan_;
+  Commands& commands_;
+
+  bool is_valid_ = false;
+  std::vector<Launch> launches_;
+  std::vector<Copy> copies_;
+  Timestamps* timestamps_ = nullptr;
+  uint32_t barriers_ = 0;
+
+  HazardTracker hazards_;
+  VkPipeline bound_pipeline_ = VK_NULL_HANDLE;
+  double submission_work_ = 0;
+};
+
+}  // namespace executorch_vulkan

@@ -1,0 +1,168 @@
+#include "executor/resources.h"
+
+#include <algorithm>
+
+namespace executorch_vulkan {
+namespace {
+
+using format::Lifetime;
+
+std::vector<bool> buffers_with_arguments(const format::Plan& plan) {
+  std::vector<bool> marks(plan.buffers()->size());
+  const auto mark = [&](const format::Range* range) {
+    if (range != nullptr && range->size() != 0) marks[range->buffer()] = true;
+  };
+  for (const format::Range* range : *plan.inputs()) mark(range);
+  for (const format::Range* range : *plan.outputs()) mark(range);
+  mark(plan.status());
+  return marks;
+}
+
+std::vector<uint32_t> joined(std::vector<uint32_t> first, const std::vector<uint32_t>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+}  // namespace
+
+Error Resources::create(const std::shared_ptr<Device>& device, const DeviceInfo& info, const Program& program,
+                        const Selection& selection, const NamedDataMap* map, const Origin& origin, Commands& commands) {
+  device_ = device;
+  plan_ = selection.plan;
+  map_ = map;
+  buffers_.resize(plan_->buffers()->size());
+  images_.resize(plan_->images()->size());
+  const std::lock_guard lock(SharedResources::instance().mutex);
+  RETURN_IF_ERROR(take_shared(program, selection, origin));
+
+  // Each kind gets its own allocations, since each is freed at a different time.
+  std::vector<uint32_t> scratch, mapped, constants, states, scratch_images, constant_images;
+  const std::vector<bool> has_arguments = buffers_with_arguments(*plan_);
+  for (uint32_t i = 0; i < buffers_.size(); ++i) {
+    if (!selection.uses_buffer[i] || buffers_[i] != nullptr) continue;
+    const Lifetime lifetime = plan_->buffers()->Get(i)->lifetime();
+    if (lifetime == Lifetime::Constant) constants.push_back(i);
+    if (lifetime == Lifetime::State) states.push_back(i);
+    if (lifetime == Lifetime::Scratch) (info.unified_memory && has_arguments[i] ? mapped : scratch).push_back(i);
+  }
+  for (uint32_t i = 0; i < images_.size(); ++i) {
+    if (!selection.uses_image[i] || images_[i] != nullptr) continue;
+    (plan_->images()->Get(i)->data() != nullptr ? constant_images : scratch_images).push_back(i);
+  }
+  RETURN_IF_ERROR(add_buffers(scratch, Placement::Device, statistics.scratch_bytes));
+  RETURN_IF_ERROR(add_buffers(mapped, Placement::Unified, statistics.scratch_bytes));
+  RETURN_IF_ERROR(add_buffers(constants, Placement::Device, statistics.constant_bytes));
+  RETURN_IF_ERROR(add_buffers(states, Placement::Device, statistics.state_bytes));
+  RETURN_IF_ERROR(add_images(scratch_images, info.suballocates_images, statistics.scratch_bytes));
+  RETURN_IF_ERROR(add_images(constant_images, info.suballocates_images, statistics.constant_bytes));
+  RETURN_IF_ERROR(fill(joined(constants, states), joined(scratch_images, constant_images), commands));
+  publish();
+  return Error::Ok;
+}
+
+Error Resources::take_shared(const Program& program, const Selection& selection, const Origin& origin) {
+  SharedResources& shared = SharedResources::instance();
+  shared.forget_freed();
+  for (uint32_t i = 0; i < images_.size(); ++i) {
+    const format::Image& description = *plan_->images()->Get(i);
+    if (selection.uses_image[i] && description.data() != nullptr) images_[i] = shared.find(*device_, description);
+  }
+  const flatbuffers::String* key = program.root().state_key();
+  for (uint32_t i = 0; i < buffers_.size(); ++i) {
+    const format::Buffer& description = *plan_->buffers()->Get(i);
+    if (!selection.uses_buffer[i]) continue;
+    if (description.lifetime() == Lifetime::Constant) buffers_[i] = shared.find(*device_, description);
+    if (description.lifetime() != Lifetime::State) continue;
+    const auto lease = states_.emplace_back(State{i, std::make_shared<StateLease>()}).lease;
+    if (key == nullptr || key->size() == 0 || description.name() == nullptr) continue;
+    *lease = {nullptr, device_.get(), origin, key->str(), description.name()->str()};
+    if (state_mutex_ == nullptr) state_mutex_ = shared.state_mutex(*lease);
+    lease->state = shared.find_state(*lease);
+    if (lease->state == nullptr) continue;
+    buffers_[i] = lease->state->buffer;
+    if (buffers_[i]->size != description.size()) {
+      return fail(Error::InvalidProgram, "two methods share the state %s, but disagree on its size",
+                  lease->name.c_str());
+    }
+  }
+  return Error::Ok;
+}
+
+Error Resources::add_buffers(const std::vector<uint32_t>& indices, Placement placement, Counter& counter) {
+  std::vector<VkDeviceSize> sizes(indices.size());
+  for (size_t i = 0; i < indices.size(); ++i) sizes[i] = plan_->buffers()->Get(indices[i])->size();
+  std::vector<std::shared_ptr<Buffer>> created;
+  RETURN_IF_ERROR(create_buffers(device_, sizes, placement, counter, created));
+  for (size_t i = 0; i < indices.size(); ++i) buffers_[indices[i]] = created[i];
+  return Error::Ok;
+}
+
+Error Resources::add_images(const std::vector<uint32_t>& indices, bool suballocate, Counter& counter) {
+  std::vector<const format::Image*> descriptions(indices.size());
+  for (size_t i = 0; i < indices.size(); ++i) descriptions[i] = plan_->images()->Get(indices[i]);
+  std::vector<std::shared_ptr<Image>> created;
+  RETURN_IF_ERROR(create_images(device_, descriptions, suballocate, counter, created));
+  for (size_t i = 0; i < indices.size(); ++i) images_[indices[i]] = created[i];
+  return Error::Ok;
+}
+
+Error Resources::fill(const std::vector<uint32_t>& buffers, const std::vector<uint32_t>& images,
+                      Commands& commands) const {
+  uint64_t total = 0;
+  for (const uint32_t i : buffers) total += round_up(data_size(plan_->buffers()->Get(i)->data()), kAlignment);
+  for (const uint32_t i : images) total += round_up(data_size(plan_->images()->Get(i)->data()), kAlignment);
+  Uploader uploader(device_, commands, total);
+  for (const uint32_t i : buffers) RETURN_IF_ERROR(upload(map_, *plan_->buffers()->Get(i), *buffers_[i], uploader));
+  for (const uint32_t i : images) RETURN_IF_ERROR(upload(map_, *plan_->images()->Get(i), *images_[i], uploader));
+  return uploader.finish();
+}
+
+void Resources::publish() {
+  SharedResources& shared = SharedResources::instance();
+  for (uint32_t i = 0; i < buffers_.size(); ++i) {
+    const format::Buffer& description = *plan_->buffers()->Get(i);
+    if (buffers_[i] != nullptr && description.lifetime() == Lifetime::Constant)
+      shared.publish(*device_, description, buffers_[i]);
+  }
+  for (uint32_t i = 0; i < images_.size(); ++i) {
+    const format::Image& description = *plan_->images()->Get(i);
+    if (images_[i] != nullptr && description.data() != nullptr) shared.publish(*device_, description, images_[i]);
+  }
+  for (const auto& [index, lease] : states_) {
+    if (lease->state == nullptr)
+      lease->state = std::make_shared<StateBuffer>(StateBuffer{buffers_[index], state_mutex_, 0});
+    if (!lease->key.empty()) shared.publish(lease);
+  }
+}
+
+Error Resources::reset_state(uint64_t request, Commands& commands) {
+  std::vector<uint32_t> stale;
+  for (const auto& [index, lease] : states_) {
+    if (lease->state->last_reset < request) stale.push_back(index);
+  }
+  RETURN_IF_ERROR(fill(stale, {}, commands));
+  for (const State& state : states_) state.lease->state->last_reset = std::max(state.lease->state->last_reset, request);
+  return Error::Ok;
+}
+
+Error Resources::poison(Commands& commands) const {
+  constexpr uint32_t kPattern = 0x7fc07fc0;
+  RETURN_IF_ERROR(commands.begin());
+  for (uint32_t i = 0; i < buffers_.size(); ++i) {
+    if (buffers_[i] == nullptr || plan_->buffers()->Get(i)->lifetime() != Lifetime::Scratch) continue;
+    device_->vk.CmdFillBuffer(commands.current(), buffers_[i]->handle.get(), 0, VK_WHOLE_SIZE, kPattern);
+  }
+  for (uint32_t i = 0; i < images_.size(); ++i) {
+    const format::Image& description = *plan_->images()->Get(i);
+    if (images_[i] == nullptr || description.data() != nullptr) continue;
+    VkClearColorValue color{};
+    std::fill_n(color.uint32, 4, description.format() == format::ImageFormat::Rgba16Uint ? kPattern >> 16 : kPattern);
+    device_->vk.CmdClearColorImage(commands.current(), images_[i]->handle.get(), VK_IMAGE_LAYOUT_GENERAL, &color, 1,
+                                   &kWholeImage);
+  }
+  commands.barrier(kTransfers, kTransfers | kShaders | kHost);
+  RETURN_IF_ERROR(commands.end());
+  return commands.run();
+}
+
+}  // namespace executorch_vulkan

@@ -1,0 +1,53 @@
+// The buffers and images of a loaded plan.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/planner.h"
+#include "executor/sharing.h"
+#include "executor/weights.h"
+
+namespace executorch_vulkan {
+
+class Resources {
+ public:
+  // Creates and fills those that `selection` uses, or takes them from other programs. `map` must outlive this.
+  [[nodiscard]] Error create(const std::shared_ptr<Device>& device, const DeviceInfo& info, const Program& program,
+                             const Selection& selection, const NamedDataMap* map, const Origin& origin,
+                             Commands& commands);
+
+  const Buffer& buffer(uint32_t index) const { return *buffers_[index]; }
+  const Image& image(uint32_t index) const { return *images_[index]; }
+
+  // To hold during a call, if other methods may share the state; else null.
+  std::mutex* state_mutex() const { return state_mutex_.get(); }
+
+  // Restores the initial value of each state buffer that has not yet served this FreshState request.
+  [[nodiscard]] Error reset_state(uint64_t request, Commands& commands);
+
+  // Fills scratch memory with a pattern that is NaN in fp32 and fp16, and a huge integer.
+  [[nodiscard]] Error poison(Commands& commands) const;
+
+ private:
+  struct State {
+    uint32_t buffer;
+    std::shared_ptr<StateLease> lease;
+  };
+
+  Error take_shared(const Program& program, const Selection& selection, const Origin& origin);
+  Error add_buffers(const std::vector<uint32_t>& indices, Placement placement, Counter& counter);
+  Error add_images(const std::vector<uint32_t>& indices, bool suballocate, Counter& counter);
+  Error fill(const std::vector<uint32_t>& buffers, const std::vector<uint32_t>& images, Commands& commands) const;
+  void publish();
+
+  std::shared_ptr<Device> device_;
+  const format::Plan* plan_ = nullptr;
+  const NamedDataMap* map_ = nullptr;
+  std::vector<std::shared_ptr<Buffer>> buffers_;
+  std::vector<std::shared_ptr<Image>> images_;
+  std::vector<State> states_;
+  std::shared_ptr<std::mutex> state_mutex_;
+};
+
+}  // namespace executorch_vulkan

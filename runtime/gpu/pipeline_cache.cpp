@@ -1,0 +1,56 @@
+#include "gpu/pipeline_cache.h"
+
+#include <cerrno>
+#include <cinttypes>
+#include <cstring>
+
+#include "core/sealed_file.h"
+#include "core/statistics.h"
+
+namespace executorch_vulkan {
+namespace {
+
+constexpr char kKind[] = "pipelines";
+
+}  // namespace
+
+PipelineCache::PipelineCache(Device& device, const std::string& folder, uint64_t program_checksum)
+    : device_(device), fingerprint_(device_fingerprint(device.physical().info)) {
+  if (folder.empty()) return;
+  // The name leaves out the driver's version, so that an update replaces the file rather than adding one.
+  const DeviceInfo& info = device.physical().info;
+  path_ = folder + format_text("/%016" PRIx64 "-%04x-%04x.pipelines", program_checksum, info.vendor_id, info.device_id);
+  std::string data;
+  const FileState state = read_sealed_file(path_, kKind, fingerprint_, data);
+  if (state == FileState::Damaged) warn("ignoring the pipeline cache %s: it is damaged", path_.c_str());
+  if (state == FileState::Valid && create(data)) {
+    loaded_size_ = data.size();
+    ++statistics.pipeline_cache_hits;
+  } else if (!create("")) {
+    warn("the driver could not create a pipeline cache");
+  }
+}
+
+bool PipelineCache::create(const std::string& data) {
+  auto info = make<VkPipelineCacheCreateInfo>(VK_STRUCTURE_TYPE_PIPELINE_CACHE_CREATE_INFO);
+  info.initialDataSize = data.size();
+  info.pInitialData = data.empty() ? nullptr : data.data();
+  VkPipelineCache handle = VK_NULL_HANDLE;
+  if (device_.vk.CreatePipelineCache(device_.handle(), &info, nullptr, &handle) != VK_SUCCESS) return false;
+  cache_ = Owned<VkPipelineCache>(device_.handle(), handle, device_.vk.DestroyPipelineCache);
+  return true;
+}
+
+void PipelineCache::save() const {
+  size_t size = 0;
+  if (!cache_ || device_.vk.GetPipelineCacheData(device_.handle(), handle(), &size, nullptr) != VK_SUCCESS) return;
+  if (size <= loaded_size_) return;
+  std::string data(size, '\0');
+  if (device_.vk.GetPipelineCacheData(device_.handle(), handle(), &size, data.data()) != VK_SUCCESS) return;
+  data.resize(size);
+  if (!write_sealed_file(path_, kKind, fingerprint_, data)) {
+    warn("cannot write the pipeline cache %s: %s", path_.c_str(), std::strerror(errno));
+  }
+}
+
+}  // namespace executorch_vulkan

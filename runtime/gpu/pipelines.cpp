@@ -1,0 +1,142 @@
+#include "gpu/pipelines.h"
+
+#include "core/spirv.h"
+#include "core/statistics.h"
+#include "core/work.h"
+
+namespace executorch_vulkan {
+namespace {
+
+// What one VkComputePipelineCreateInfo points to.
+struct Request {
+  uint32_t index;
+  VkSpecializationInfo specialization;
+  VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup;
+};
+
+Error create_module(Device& device, const format::Shader& shader, Owned<VkShaderModule>& module) {
+  auto info = make<VkShaderModuleCreateInfo>(VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO);
+  info.codeSize = size_t{shader.spirv()->size()} * 4;
+  info.pCode = shader.spirv()->data();
+  CREATE_VULKAN(device, ShaderModule, info, module);
+  return Error::Ok;
+}
+
+VkComputePipelineCreateInfo describe(const Device& device, const format::Pipeline& description,
+                                     const Pipeline& pipeline, VkShaderModule module,
+                                     const VkSpecializationMapEntry* entries, Request& request) {
+  auto info = make<VkComputePipelineCreateInfo>(VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO);
+  info.flags = pipeline.can_split ? VK_PIPELINE_CREATE_DISPATCH_BASE : 0;
+  info.layout = pipeline.layout->pipeline.get();
+  info.stage = make<VkPipelineShaderStageCreateInfo>(VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO);
+  info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
+  info.stage.module = module;
+  info.stage.pName = "main";
+  const auto& constants = *description.specialization();
+  request.specialization = {constants.size(), entries, size_t{constants.size()} * 4, constants.data()};
+  if (constants.size() > 0) info.stage.pSpecializationInfo = &request.specialization;
+  if (description.subgroup_size() != 0 && device.physical().controls_subgroup_size) {
+    request.subgroup = {VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO, nullptr,
+                        description.subgroup_size()};
+    info.stage.pNext = &request.subgroup;
+    info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+  }
+  return info;
+}
+
+}  // namespace
+
+VkDescriptorType descriptor_type(format::Descriptor descriptor) {
+  if (descriptor == format::Descriptor::StorageBuffer) return VK_DESCRIPTOR_TYPE_STORAGE_BUFFER;
+  if (descriptor == format::Descriptor::StorageImage) return VK_DESCRIPTOR_TYPE_STORAGE_IMAGE;
+  return VK_DESCRIPTOR_TYPE_COMBINED_IMAGE_SAMPLER;
+}
+
+Error Pipelines::find_layout(Device& device, const format::Pipeline& description, const PipelineLayout*& found) {
+  std::vector<VkDescriptorSetLayoutBinding> bindings;
+  std::string key(1, static_cast<char>(description.push_words()));
+  const auto add = [&](VkDescriptorType type) {
+    bindings.push_back({static_cast<uint32_t>(bindings.size()), type, 1, VK_SHADER_STAGE_COMPUTE_BIT, nullptr});
+    key.push_back(static_cast<char>(type));
+  };
+  for (uint32_t i = 0; i < description.descriptors()->size(); ++i) {
+    add(descriptor_type(description.descriptors()->GetEnum<format::Descriptor>(i)));
+  }
+  if (description.uniform_words() != 0) add(VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER);
+  PipelineLayout& layout = layouts_[key];
+  found = &layout;
+  if (layout.pipeline) return Error::Ok;
+
+  auto set_info = make<VkDescriptorSetLayoutCreateInfo>(VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO);
+  set_info.bindingCount = static_cast<uint32_t>(bindings.size());
+  set_info.pBindings = bindings.data();
+  CREATE_VULKAN(device, DescriptorSetLayout, set_info, layout.set);
+  VkDescriptorSetLayout set = layout.set.get();
+  const VkPushConstantRange push = {VK_SHADER_STAGE_COMPUTE_BIT, 0, description.push_words() * 4};
+  auto info = make<VkPipelineLayoutCreateInfo>(VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO);
+  info.setLayoutCount = 1;
+  info.pSetLayouts = &set;
+  info.pushConstantRangeCount = push.size != 0 ? 1 : 0;
+  info.pPushConstantRanges = &push;
+  CREATE_VULKAN(device, PipelineLayout, info, layout.pipeline);
+  return Error::Ok;
+}
+
+Error Pipelines::create(Device& device, const Program& program, const Selection& selection, VkPipelineCache cache,
+                        double work_budget, std::vector<bool>& failed) {
+  const auto& descriptions = *program.root().pipelines();
+  const auto& shaders = *program.root().shaders();
+  std::vector<double> heaviest(descriptions.size(), -1);
+  for (const format::Dispatch* dispatch : selection.dispatches) {
+    heaviest[dispatch->pipeline()] = std::max(heaviest[dispatch->pipeline()], dispatch_work(*dispatch));
+  }
+  pipelines_.resize(descriptions.size());
+  std::vector<Request> requests;
+  std::vector<VkSpecializationMapEntry> entries;
+  for (uint32_t i = 0; i < descriptions.size(); ++i) {
+    if (heaviest[i] < 0) pipelines_[i] = Pipeline();
+    if (heaviest[i] < 0 || pipelines_[i].handle) continue;
+    requests.push_back({i, {}, {}});
+    for (auto id = static_cast<uint32_t>(entries.size()); id < descriptions[i]->specialization()->size(); ++id) {
+      entries.push_back({id, id * 4, 4});
+    }
+  }
+  if (requests.empty()) return Error::Ok;
+
+  std::vector<Owned<VkShaderModule>> modules(shaders.size());
+  std::vector<VkComputePipelineCreateInfo> infos;
+  for (Request& request : requests) {
+    const format::Pipeline& description = *descriptions[request.index];
+    const format::Shader& shader = *shaders[description.shader()];
+    Owned<VkShaderModule>& module = modules[description.shader()];
+    if (!module) RETURN_IF_ERROR(create_module(device, shader, module));
+    Pipeline& pipeline = pipelines_[request.index];
+    RETURN_IF_ERROR(find_layout(device, description, pipeline.layout));
+    // Each part of a split dispatch would see its own gl_NumWorkGroups.
+    pipeline.can_split = heaviest[request.index] > work_budget && !scan_spirv(shader).reads_workgroup_count;
+    infos.push_back(describe(device, description, pipeline, module.get(), entries.data(), request));
+  }
+
+  std::vector<VkPipeline> handles(infos.size(), VK_NULL_HANDLE);
+  device.vk.CreateComputePipelines(device.handle(), cache, static_cast<uint32_t>(infos.size()), infos.data(), nullptr,
+                                   handles.data());
+  for (size_t i = 0; i < requests.size(); ++i) {
+    const uint32_t index = requests[i].index;
+    // A driver may give up on the batch at its first failure, or be tripped by the cache: retry alone, without it.
+    if (handles[i] == VK_NULL_HANDLE) {
+      const VkResult result =
+          device.vk.CreateComputePipelines(device.handle(), VK_NULL_HANDLE, 1, &infos[i], nullptr, &handles[i]);
+      if (result != VK_SUCCESS || handles[i] == VK_NULL_HANDLE) {
+        warn("the driver failed to compile shader %s: %s", shaders[descriptions[index]->shader()]->name()->c_str(),
+             result_name(result));
+        failed[index] = true;
+        continue;
+      }
+    }
+    pipelines_[index].handle = Owned<VkPipeline>(device.handle(), handles[i], device.vk.DestroyPipeline);
+    ++statistics.pipelines_created;
+  }
+  return Error::Ok;
+}
+
+}  // namespace executorch_vulkan

@@ -1,0 +1,146 @@
+#include "reports/reports.h"
+
+#include <cinttypes>
+
+#include "core/statistics.h"
+#include "gpu/device.h"
+
+namespace executorch_vulkan {
+namespace {
+
+std::string text_of(const flatbuffers::String* string) { return string == nullptr ? "" : string->str(); }
+
+Json report_limits(const Limits& limits) {
+  return Json::object()
+      .set("invocations", limits.invocations)
+      .set("workgroup_size", Json::array(limits.workgroup_size))
+      .set("workgroup_count", Json::array(limits.workgroup_count))
+      .set("shared_bytes", limits.shared_bytes)
+      .set("storage_buffers", limits.storage_buffers)
+      .set("storage_images", limits.storage_images)
+      .set("sampled_images", limits.sampled_images)
+      .set("binding_bytes", limits.binding_bytes)
+      .set("image_2d", limits.image_2d)
+      .set("image_3d", limits.image_3d)
+      .set("allocation_bytes", limits.allocation_bytes);
+}
+
+Json report_device(const DeviceInfo& device, size_t index, bool is_selected) {
+  constexpr const char* kTypes[] = {"discrete", "integrated", "other", "software"};
+  Json features = Json::array();
+  for (const format::Feature feature : format::EnumValuesFeature()) {
+    if (device.has(feature)) features.push(format::EnumNameFeature(feature));
+  }
+  Json shapes = Json::array();
+  for (const auto& shape : device.matrix_shapes) shapes.push(Json::array(shape));
+  return Json::object()
+      .set("index", index)
+      .set("name", device.name)
+      .set("selected", is_selected)
+      .set("type", kTypes[static_cast<size_t>(device.type)])
+      .set("device_class", device_class_name(device.device_class))
+      .set("vendor_id", device.vendor_id)
+      .set("device_id", device.device_id)
+      .set("driver_version", device.driver_version)
+      .set("api_version", format_text("%u.%u.%u", device.api >> 22, device.api >> 12 & 0x3ff, device.api & 0xfff))
+      .set("features", features)
+      .set("matrix_shapes", shapes)
+      .set("subgroup_size", device.subgroup_size)
+      .set("min_subgroup_size", device.min_subgroup_size)
+      .set("max_subgroup_size", device.max_subgroup_size)
+      .set("unified_memory", device.unified_memory)
+      .set("timestamps", device.timestamp_period > 0)
+      .set("memory_bytes", device.memory_bytes)
+      .set("limits", report_limits(device.limits))
+      .set("quirks", Json::array(device.quirks));
+}
+
+Json report_time(const CallRecord& call, const DispatchTime& time) {
+  const format::Program& program = call.program->root();
+  const format::Step& step = *call.plan().steps()->Get(time.step);
+  Json operators = Json::array();
+  if (step.operators() != nullptr) {
+    for (const flatbuffers::String* name : *step.operators()) operators.push(name->str());
+  }
+  return Json::object()
+      .set("step", time.step)
+      .set("name", step.name()->str())
+      .set("alternative", step.alternatives()->Get(call.alternatives[time.step])->name()->str())
+      .set("shader",
+           program.shaders()->Get(program.pipelines()->Get(time.dispatch->pipeline())->shader())->name()->str())
+      .set("operators", operators)
+      .set("module", text_of(step.module_()))
+      .set("source", text_of(step.source()))
+      .set("grid", Json::array(time.grid))
+      .set("flops", time.dispatch->flops())
+      .set("bytes", time.dispatch->bytes())
+      .set("start_us", time.start_ns / 1e3)
+      .set("duration_us", time.duration_ns / 1e3);
+}
+
+}  // namespace
+
+Error report_devices(const Options& options, Json& report) {
+  std::vector<DeviceInfo> devices;
+  size_t selected = 0;
+  RETURN_IF_ERROR(list_devices(options, devices));
+  RETURN_IF_ERROR(select_device(devices, options.device, selected));
+  report = Json::array();
+  for (size_t i = 0; i < devices.size(); ++i) report.push(report_device(devices[i], i, i == selected));
+  return Error::Ok;
+}
+
+Json report_call(const CallRecord& call) {
+  Json steps = Json::array();
+  Json alternatives = Json::array();
+  for (uint32_t i = 0; i < call.alternatives.size(); ++i) {
+    const format::Step& step = *call.plan().steps()->Get(i);
+    steps.push(step.name()->str());
+    alternatives.push(step.alternatives()->Get(call.alternatives[i])->name()->str());
+  }
+  Json times = Json::array();
+  for (const DispatchTime& time : call.times) times.push(report_time(call, time));
+  return Json::object()
+      .set("program", format_text("%016" PRIx64, call.program->checksum()))
+      .set("plan", call.plan().name()->str())
+      .set("steps", steps)
+      .set("alternatives", alternatives)
+      .set("dispatches", call.dispatches)
+      .set("barriers", call.barriers)
+      .set("submissions", call.submissions)
+      .set("copies", call.copies)
+      .set("recorded", call.recorded)
+      .set("times", times);
+}
+
+Json report_selection(const Selection& selection) {
+  Json steps = Json::array();
+  for (const std::vector<Candidate>& candidates : selection.steps) {
+    Json names = Json::array();
+    for (const Candidate& candidate : candidates) names.push(candidate.alternative->name()->str());
+    steps.push(names);
+  }
+  return Json::object().set("plan", selection.plan->name()->str()).set("alternatives", steps);
+}
+
+Json report_statistics() {
+  Json report = Json::object();
+#define REPORT(counter) report.set(#counter, statistics.counter.load())
+  REPORT(pipelines_created);
+  REPORT(pipeline_cache_hits);
+  REPORT(recordings);
+  REPORT(submissions);
+  REPORT(calls);
+  REPORT(uploaded_bytes);
+  REPORT(host_copied_bytes);
+  REPORT(programs);
+  REPORT(allocations);
+  REPORT(constant_bytes);
+  REPORT(scratch_bytes);
+  REPORT(state_bytes);
+  REPORT(staging_bytes);
+#undef REPORT
+  return report;
+}
+
+}  // namespace executorch_vulkan

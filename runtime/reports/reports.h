@@ -1,0 +1,17 @@
+// The runtime's state as JSON, which the runner prints and Python parses. It is no part of an app's library.
+#pragma once
+
+#include "core/planner.h"
+#include "executor/call_record.h"
+#include "reports/json.h"
+
+namespace executorch_vulkan {
+
+// Every device, marked with the one that `options` select.
+[[nodiscard]] Error report_devices(const Options& options, Json& report);
+
+Json report_call(const CallRecord& call);
+Json report_selection(const Selection& selection);
+Json report_statistics();
+
+}  // namespace executorch_vulkan

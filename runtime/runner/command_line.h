@@ -1,0 +1,42 @@
+// The runner's arguments.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/options.h"
+#include "runner/array.h"
+
+namespace executorch_vulkan::runner {
+
+using Input = std::variant<Array, int64_t, double, bool>;
+
+struct Call {
+  std::string method = "forward";
+  std::vector<Input> inputs;  // if empty, the runner makes some up
+  bool resets_state = false;
+};
+
+struct Request {
+  std::string model;
+  std::vector<std::string> data_files;
+  std::vector<Call> calls;
+  std::vector<Setting> settings;
+  std::string output_folder;
+  std::string report_file;
+  std::string tuning_output;
+  uint32_t warmup = 0;
+  uint32_t repeat = 0;
+  double tolerance = 5e-3;
+  bool zero_copy = false;
+  bool lists_devices = false;
+  bool wants_help = false;
+};
+
+// Also reads the input files.
+[[nodiscard]] Error parse_command_line(const std::vector<std::string>& words, Request& request);
+
+std::string usage();
+
+}  // namespace executorch_vulkan::runner

@@ -1,0 +1,48 @@
+// A loaded model, with the memory of one call's inputs and outputs.
+#pragma once
+
+#include <executorch/extension/module/module.h>
+
+#include <deque>
+#include <memory>
+
+#include "runner/command_line.h"
+
+namespace executorch_vulkan::runner {
+
+class Session {
+ public:
+  explicit Session(const Request& request);
+
+  // Loads each method that the request calls, with the process's current options.
+  [[nodiscard]] Error load();
+
+  // Lays the call's inputs out as the method wants them. execute() can then run any number of times.
+  [[nodiscard]] Error prepare(const Call& call);
+  [[nodiscard]] Error execute();
+
+  // The latest outputs; a scalar is an array of rank 0.
+  [[nodiscard]] Error read_outputs(std::vector<Array>& outputs) const;
+  const std::vector<executorch::runtime::EValue>& results() const { return results_; }
+
+ private:
+  struct HeldTensor {
+    std::vector<int32_t> sizes;
+    std::vector<uint8_t> dim_order;
+    std::vector<int32_t> strides;
+    std::shared_ptr<uint8_t> data;
+    std::unique_ptr<executorch::aten::TensorImpl> impl;
+  };
+
+  Error hold(const executorch::runtime::TensorInfo& info, const Array& array, executorch::runtime::EValue& value);
+  Error prepare_input(const executorch::runtime::MethodMeta& meta, size_t index, const Input* given);
+
+  const Request& request_;
+  std::deque<HeldTensor> tensors_;
+  executorch::extension::Module module_;
+  const Call* call_ = nullptr;
+  std::vector<executorch::runtime::EValue> inputs_;
+  std::vector<executorch::runtime::EValue> results_;
+};
+
+}  // namespace executorch_vulkan::runner

@@ -1,0 +1,187 @@
+"""Runs a model in the native command-line runner, which needs neither Python nor torch."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from executorch_vulkan import runtime
+
+if TYPE_CHECKING:
+    import torch
+
+    Value = torch.Tensor | np.ndarray | int | float | bool
+
+Model = bytes | str | os.PathLike[str]
+
+_BFLOAT16 = np.dtype("V2")  # how the runner spells it in .npy files
+
+
+class RunnerError(RuntimeError):
+    """The runner failed. The message is the cause, and `report` holds what it had done."""
+
+    def __init__(self, cause: str, report: Mapping[str, Any]) -> None:
+        super().__init__(cause)
+        self.report = report
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call that needs more than its inputs. With no inputs the runner makes some up."""
+
+    inputs: Sequence[Value] = ()
+    method: str = "forward"
+    reset: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: list[list[Any]]  # for each call: tensors, scalars and Nones
+    report: dict[str, Any]
+    log: str  # the runtime's warnings
+
+    @property
+    def delegate_calls(self) -> list[list[runtime.Call]]:
+        """For each call, what each of its delegates did."""
+        return [[runtime.Call.from_json(fields) for fields in call["delegates"]] for call in self.report["calls"]]
+
+
+def executable() -> Path:
+    return runtime.native_folder() / "executorch-vulkan-runner"
+
+
+def option_flags(options: Mapping[str, runtime.OptionValue]) -> list[str]:
+    """Runtime options as the runner's flags. Defaults are left out."""
+    kinds = runtime.options()
+    flags = []
+    for name, text in runtime.encode_options(options).items():
+        flag = "--" + name.replace("_", "-")
+        if isinstance(kinds[name], bool):
+            flags += [flag] if text == "true" else []
+        elif text:
+            flags += [flag, text]
+    return flags
+
+
+def _to_numpy(value: torch.Tensor | np.ndarray) -> np.ndarray:
+    if isinstance(value, np.ndarray):
+        return value
+    import torch
+
+    value = value.detach().contiguous()
+    return value.view(torch.int16).numpy().view(_BFLOAT16) if value.dtype == torch.bfloat16 else value.numpy()
+
+
+def call_flags(calls: Sequence[Call | Sequence[Value]], folder: Path) -> list[str]:
+    """Writes the calls' tensors to `folder`, and returns flags that name them relative to it."""
+    flags = []
+    for index, given in enumerate(calls):
+        call = given if isinstance(given, Call) else Call(given)
+        flags += ["--next"] * (index > 0) + ["--method", call.method] + ["--reset"] * call.reset
+        for position, value in enumerate(call.inputs):
+            if isinstance(value, bool):
+                flags += ["--bool", str(int(value))]
+            elif isinstance(value, int | float):
+                flags += ["--int" if isinstance(value, int) else "--float", repr(value)]
+            else:
+                name = f"call{index}_input{position}.npy"
+                np.save(folder / name, _to_numpy(value))
+                flags += ["--input", name]
+    return flags
+
+
+def read_outputs(report: Mapping[str, Any], folder: Path) -> list[list[Any]]:
+    """Loads the outputs that a run with `--output folder` lists in its report."""
+    import torch
+
+    def read(output: Mapping[str, Any]) -> Any:
+        array = np.load(folder / output["file"])
+        if output["kind"] != "tensor":
+            return array.item() if output["kind"] == "scalar" else None
+        is_bfloat16 = array.dtype == _BFLOAT16
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
+
+    return [[read(output) for output in call["outputs"]] for call in report.get("calls", [])]
+
+
+def _as_file(model: Model, path: Path) -> str:
+    if not isinstance(model, bytes | bytearray):
+        return os.path.abspath(model)
+    path.write_bytes(model)
+    return str(path)
+
+
+def _invoke(
+    model: Model,
+    calls: Sequence[Call | Sequence[Value]],
+    data: Sequence[Model],
+    flags: Sequence[str],
+    options: Mapping[str, runtime.OptionValue],
+) -> Result:
+    if not calls:
+        raise ValueError("calls is empty; for one call with made-up inputs, pass [()]")
+    with tempfile.TemporaryDirectory(prefix="executorch-vulkan-") as name:
+        folder = Path(name)
+        command = [str(executable()), _as_file(model, folder / "model.pte"), "--output", name, *flags]
+        for index, weights in enumerate(data):
+            command += ["--data", _as_file(weights, folder / f"weights{index}.ptd")]
+        words = call_flags(calls, folder)
+        command += [
+            str(folder / word) if flag == "--input" else word for flag, word in zip(["", *words], words, strict=False)
+        ]
+        command += [*option_flags({**runtime.options(), **options}), "--report", str(folder / "report.json")]
+        # The flags already hold what these variables set, and must be able to switch it off.
+        overridden = {f"EXECUTORCH_VULKAN_{option.upper()}" for option in runtime.options()}
+        environment = {key: value for key, value in os.environ.items() if key not in overridden}
+        process = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", env=environment, check=False
+        )
+        if not (folder / "report.json").exists():
+            raise RunnerError(f"the runner exited with status {process.returncode}: {process.stderr.strip()}", {})
+        report = json.loads((folder / "report.json").read_text(errors="replace"))
+        if process.returncode != 0:
+            raise RunnerError(report["error"] or f"the runner exited with status {process.returncode}", report)
+        return Result(read_outputs(report, folder), report, process.stderr)
+
+
+def run(
+    model: Model,
+    calls: Sequence[Call | Sequence[Value]] = ((),),
+    *,
+    data: Sequence[Model] = (),
+    warmup: int = 0,
+    repeat: int = 0,
+    zero_copy: bool = False,
+    **options: runtime.OptionValue,
+) -> Result:
+    """Loads `model` (a .pte's path or bytes, with the .ptd files in `data`) once, and makes the calls in order.
+
+    After each call come `warmup` untimed and `repeat` timed repetitions; its outputs are from before them.
+    `options` are runtime options, on top of this process's.
+    """
+    flags = ["--warmup", str(warmup), "--repeat", str(repeat)] + ["--zero-copy"] * zero_copy
+    return _invoke(model, calls, data, flags, options)
+
+
+def tune(
+    model: Model,
+    output: str | os.PathLike[str],
+    calls: Sequence[Call | Sequence[Value]] = ((),),
+    *,
+    data: Sequence[Model] = (),
+    repeat: int = 0,
+    tolerance: float | None = None,
+    **options: runtime.OptionValue,
+) -> dict[str, Any]:
+    """Times every plan and alternative on the calls, writes the tuning file `output`, and returns the trials."""
+    flags = ["--tune", os.path.abspath(output), "--repeat", str(repeat)]
+    flags += [] if tolerance is None else ["--tolerance", repr(tolerance)]
+    return _invoke(model, calls, data, flags, options).report["tuning"]

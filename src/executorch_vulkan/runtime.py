@@ -1,0 +1,244 @@
+"""The native runtime's options and reports. Importing this registers the backend with ExecuTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import importlib
+import importlib.metadata
+import importlib.util
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+BACKEND_ID = "VulkanAotBackend"
+
+OptionValue = str | os.PathLike[str] | int | bool | Sequence[str] | None
+
+
+def _release_line(version: str) -> str:
+    return ".".join(version.strip().split(".")[:2])
+
+
+def _load_native() -> ModuleType | None:
+    spec = importlib.util.find_spec("executorch_vulkan._native")
+    if spec is None or spec.origin is None:
+        return None
+    built_for = _release_line(Path(spec.origin).with_name("executorch_version.txt").read_text())
+    installed = importlib.metadata.version("executorch")
+    if _release_line(installed) != built_for:
+        raise ImportError(
+            f"executorch-vulkan was built against ExecuTorch {built_for}, but {installed} is installed. "
+            f"Install 'executorch=={built_for}.*', or build executorch-vulkan again with --no-build-isolation."
+        )
+    return importlib.import_module(spec.name)
+
+
+_library = _load_native()
+
+
+def is_built() -> bool:
+    """Whether the native library is installed. Exporting does not need it."""
+    return _library is not None
+
+
+def _native() -> Any:
+    if _library is None:
+        raise RuntimeError("executorch-vulkan's native library is not built: install the package with pip")
+    return _library
+
+
+def native_folder() -> Path:
+    """Where the native library and the runner are installed."""
+    return Path(_native().__file__).parent
+
+
+def _parse(report: bytes) -> Any:
+    return json.loads(report.decode(errors="replace"))
+
+
+def options() -> dict[str, str | int | bool]:
+    """The options that the next load will use."""
+    return _native().get_options()
+
+
+def encode_options(values: Mapping[str, OptionValue]) -> dict[str, str]:
+    """Checks names and types, and spells each value as the native runtime takes it."""
+    current = options()
+    encoded = {}
+    for name, value in values.items():
+        if name not in current:
+            nearest = difflib.get_close_matches(name, current, n=1, cutoff=0)[0]
+            raise TypeError(f"unknown runtime option {name!r}; did you mean {nearest!r}?")
+        expected = type(current[name])
+        if value is None:
+            encoded[name] = ""
+        elif type(value) is expected or (name == "device" and type(value) is int):
+            encoded[name] = str(value).lower() if isinstance(value, bool) else str(value)
+        elif expected is str and isinstance(value, os.PathLike):
+            encoded[name] = os.fspath(value)
+        elif name == "prefer" and isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+            encoded[name] = ",".join(value)
+        else:
+            raise TypeError(f"runtime option {name!r} must be {expected.__name__} or None, not {value!r}")
+    return encoded
+
+
+def configure(**changes: OptionValue) -> None:
+    """Sets options for the methods loaded from now on. Others keep their value; None restores a default.
+
+    The usual ones are `device` (an index or part of a name), `cache_dir` (a folder for compiled pipelines) and
+    `tuning_file`. docs/runtime.md lists them all.
+    """
+    _native().set_options(encode_options(changes))
+
+
+@contextlib.contextmanager
+def configured(**changes: OptionValue) -> Iterator[None]:
+    """`configure` for the length of a `with` block. Like it, this affects every thread."""
+    before = options()
+    configure(**changes)
+    try:
+        yield
+    finally:
+        configure(**{name: before[name] for name in changes})
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device as planning sees it: after its quirks, and the options `floor`, `device_class` and `staging`."""
+
+    index: int
+    name: str
+    selected: bool
+    type: str
+    device_class: str
+    vendor_id: int
+    device_id: int
+    driver_version: int
+    api_version: str
+    features: list[str]
+    matrix_shapes: list[list[int]]
+    subgroup_size: int
+    min_subgroup_size: int
+    max_subgroup_size: int
+    unified_memory: bool
+    timestamps: bool
+    memory_bytes: int
+    limits: dict[str, Any]
+    quirks: list[str]
+
+
+def devices() -> list[Device]:
+    """Every usable device. Raises RuntimeError, with the cause, if there is none."""
+    return [Device(**fields) for fields in _parse(_native().devices())]
+
+
+@dataclass(frozen=True)
+class Selection:
+    plan: str
+    alternatives: list[list[str]]  # for each step, those that a call can reach, in the order that it tries them
+
+
+def preview(delegate_data: bytes, device: Device) -> Selection:
+    """What `device` would run of one delegate's data, without loading it."""
+    return Selection(**_parse(_native().preview(bytes(delegate_data), device.index)))
+
+
+@dataclass(frozen=True)
+class DispatchTime:
+    step: int
+    name: str
+    alternative: str
+    shader: str
+    operators: list[str]
+    module: str
+    source: str
+    grid: list[int]
+    flops: int
+    bytes: int
+    start_us: float
+    duration_us: float
+
+
+@dataclass(frozen=True)
+class Call:
+    """What one call of one delegate did."""
+
+    program: str  # its checksum
+    plan: str
+    steps: list[str]
+    alternatives: list[str]  # the one chosen for each step
+    dispatches: int
+    barriers: int  # between dispatches
+    submissions: int
+    copies: int  # made by the GPU, for inputs and outputs
+    recorded: bool  # False if it replayed the previous call's commands
+    times: list[DispatchTime]  # empty without the option `profile`
+
+    @staticmethod
+    def from_json(fields: Mapping[str, Any]) -> Call:
+        return Call(**{**fields, "times": [DispatchTime(**time) for time in fields["times"]]})
+
+
+def last_call() -> Call | None:
+    """This thread's latest successful delegate call. For a method of several partitions, see `record_calls`."""
+    fields = _parse(_native().last_call())
+    return None if fields is None else Call.from_json(fields)
+
+
+@contextlib.contextmanager
+def record_calls() -> Iterator[list[Call]]:
+    """Yields a list that, once the block ends, holds each delegate call that this thread made in it."""
+    calls: list[Call] = []
+    log = _native().CallLog()
+    log.start()
+    try:
+        yield calls
+    finally:
+        calls.extend(Call.from_json(fields) for fields in _parse(log.stop()))
+
+
+@contextlib.contextmanager
+def fresh_state() -> Iterator[None]:
+    """Methods that this thread executes in the block start from their initial state. Each buffer is reset once."""
+    scope = _native().FreshStateScope()
+    scope.start()
+    try:
+        yield
+    finally:
+        scope.stop()
+
+
+def host_tensor(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialised tensor that the GPU reads itself, if it is an input that is not memory-planned."""
+    import torch
+
+    if any(size < 0 for size in shape):
+        raise ValueError(f"the shape {tuple(shape)} has a negative size")
+    elements = math.prod(shape)
+    memory = _native().host_memory(max(elements, 1) * dtype.itemsize)
+    return torch.from_numpy(memory).view(dtype)[:elements].view(tuple(shape))
+
+
+def last_error() -> str:
+    """The cause of this thread's latest failure in the backend, which ExecuTorch's exception leaves out."""
+    return _native().last_error().decode(errors="replace")
+
+
+def take_validation_messages() -> list[str]:
+    """What the validation layer has reported since the last call, under the option `validate`."""
+    return _parse(_native().take_validation_messages())
+
+
+def statistics() -> dict[str, int]:
+    """Process-wide counters; docs/runtime.md lists them."""
+    return _parse(_native().statistics())

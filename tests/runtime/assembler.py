@@ -1,0 +1,149 @@
+"""Assembles delegate programs by hand, so that the runtime is tested apart from the compiler."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import struct
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+SCHEMA = Path(__file__).parents[2] / "backends" / "vulkan" / "program.fbs"
+EVERY_CLASS = "Desktop MobileTexture MobileBuffer Software"
+INT32, INT64, UINT8, FLOAT32 = 3, 4, 0, 6
+ELEMENT_BYTES = {INT32: 4, INT64: 8, UINT8: 1, FLOAT32: 4}
+
+Table = dict[str, Any]
+
+
+def checksum(data: bytes) -> int:
+    words = np.frombuffer(data + bytes(-len(data) % 4), "<u4").astype(np.uint64)
+    return int((words * (2 * np.arange(len(words), dtype=np.uint64) + 1)).sum(dtype=np.uint64))
+
+
+def with_header(body: bytes, version: int = 1) -> bytes:
+    return struct.pack("<4sIQQQ", b"VKAT", version, len(body), checksum(body), 0) + body
+
+
+@functools.cache
+def compile_glsl(source: str, target: str = "vulkan1.1") -> tuple[int, ...]:
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder) / "shader.spv"
+        command = ["glslangValidator", "--stdin", "-S", "comp", "--target-env", target, "-o", str(output)]
+        result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
+        assert result.returncode == 0, result.stdout
+        return tuple(np.fromfile(output, "<u4").tolist())
+
+
+def read(resource: int, offset: int = 0, size: int = 0) -> Table:
+    return {"resource": resource, "offset": offset, "size": size, "access": "Read"}
+
+
+def write(resource: int, offset: int = 0, size: int = 0) -> Table:
+    return {**read(resource, offset, size), "access": "Write"}
+
+
+def update(resource: int, offset: int = 0, size: int = 0) -> Table:
+    return {**read(resource, offset, size), "access": "Read Write"}
+
+
+def alternative(name: str, *dispatches: Table, **fields: Any) -> Table:
+    return {"name": name, "suits": EVERY_CLASS, "dispatches": list(dispatches), **fields}
+
+
+class Assembler:
+    """Builds the schema's tables as JSON. Resources, ranges and steps go to the latest plan."""
+
+    def __init__(self) -> None:
+        self.root: Table = {
+            key: [] for key in ("sizes", "checks", "inputs", "outputs", "shaders", "pipelines", "plans")
+        }
+        self.weights: dict[str, bytes] = {}
+        self.add_plan("main")
+
+    @property
+    def plan(self) -> Table:
+        return self.root["plans"][-1]
+
+    def add_plan(self, name: str, suits: str = EVERY_CLASS) -> None:
+        lists = {key: [] for key in ("buffers", "images", "inputs", "outputs", "steps")}
+        self.root["plans"].append({"name": name, "suits": suits, **lists})
+
+    def slot(self, op: str, a: int = 0, b: int = 0, value: int = 0) -> int:
+        return _append(self.root["sizes"], {"op": op, "a": a, "b": b, "value": value})
+
+    def constant(self, value: int) -> int:
+        return self.slot("Constant", value=value)
+
+    def divided_up(self, slot: int, divisor: int) -> int:
+        return self.slot("FloorDivide", self.slot("Add", slot, self.constant(divisor - 1)), self.constant(divisor))
+
+    def check(self, slot: int, minimum: int, maximum: int, what: str) -> None:
+        self.root["checks"].append({"slot": slot, "minimum": minimum, "maximum": maximum, "what": what})
+
+    def tensor(
+        self,
+        role: str,
+        sizes: Sequence[int],
+        bounds: Sequence[int],
+        buffer: int,
+        offset: int,
+        dtype: int = FLOAT32,
+        dim_order: Sequence[int] | None = None,
+    ) -> None:
+        """Adds to "inputs" or "outputs"."""
+        order = list(range(len(sizes)) if dim_order is None else dim_order)
+        self.root[role].append({"scalar_type": dtype, "sizes": sizes, "upper_bounds": bounds, "dim_order": order})
+        size = -(-int(np.prod(bounds)) * ELEMENT_BYTES[dtype] // 4) * 4
+        self.plan[role].append({"buffer": buffer, "offset": offset, "size": size})
+
+    def integer(self, role: str, slot: int) -> None:
+        self.root[role].append({"kind": "Int", "sizes": [slot], "upper_bounds": [], "dim_order": []})
+        self.plan[role].append({"buffer": 0, "offset": 0, "size": 0})
+
+    def _data(self, values: np.ndarray | None) -> Table:
+        if values is None:
+            return {}
+        data = values.tobytes()
+        key = hashlib.sha256(data).hexdigest()[:32]
+        self.weights[key] = data
+        return {"data": {"key": key, "size": len(data), "checksum": checksum(data)}}
+
+    def buffer(self, size: int, lifetime: str = "Scratch", values: np.ndarray | None = None, **fields: Any) -> int:
+        return _append(self.plan["buffers"], {"lifetime": lifetime, "size": size, **self._data(values), **fields})
+
+    def image(self, extents: Sequence[int], texel: str = "Rgba32Float", values: np.ndarray | None = None) -> int:
+        width, height, depth = [*extents, 1][:3]
+        fields = {"format": texel, "dimensions": len(extents), "width": width, "height": height, "depth": depth}
+        return _append(self.plan["images"], {**fields, **self._data(values)})
+
+    def pipeline(self, source: str, descriptors: Sequence[str], name: str = "shader", **fields: Any) -> int:
+        shader = _append(self.root["shaders"], {"name": name, "spirv": list(compile_glsl(source))})
+        defaults = {"shader": shader, "specialization": [], "descriptors": descriptors, "workgroup": [64, 1, 1]}
+        return _append(self.root["pipelines"], {**defaults, **fields})
+
+    def dispatch(self, pipeline: int, bindings: Sequence[Table], groups: int, **fields: Any) -> Table:
+        one = self.constant(1)
+        defaults = {"pipeline": pipeline, "bindings": bindings, "push": [], "uniforms": [], "grid": [groups, one, one]}
+        return {**defaults, **fields}
+
+    def step(self, name: str, *alternatives: Table, **fields: Any) -> None:
+        self.plan["steps"].append({"name": name, "alternatives": list(alternatives), **fields})
+
+    def assemble(self) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder) / "program.json"
+            source.write_text(json.dumps(self.root))
+            subprocess.run(["flatc", "--binary", "--no-warnings", "-o", folder, SCHEMA, source], check=True)
+            return with_header(source.with_suffix(".bin").read_bytes())
+
+
+def _append(tables: list[Table], table: Table) -> int:
+    tables.append(table)
+    return len(tables) - 1

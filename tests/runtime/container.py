@@ -1,0 +1,95 @@
+"""Wraps hand-assembled programs in .pte and .ptd files, and loads them with the stock runtime."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import pytest
+from executorch.exir import schema
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
+from executorch.exir._serialize.data_serializer import DataPayload
+from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
+from executorch.runtime import Method, Runtime
+
+from executorch_vulkan import runtime
+from tests.runtime.assembler import ELEMENT_BYTES, Assembler
+
+
+def _method(name: str, index: int, program: Assembler, planned: bool) -> schema.ExecutionPlan:
+    values, offset = [], 0
+    for argument in program.root["inputs"] + program.root["outputs"]:
+        if argument.get("kind") == "Int":
+            values.append(schema.EValue(schema.Int(0)))
+            continue
+        bounds, dtype = list(argument["upper_bounds"]), argument["scalar_type"]
+        allocation = schema.AllocationDetails(1, offset, 0) if planned else None
+        dynamism = schema.TensorShapeDynamism.DYNAMIC_BOUND
+        tensor = schema.Tensor(
+            schema.ScalarType(dtype), 0, bounds, argument["dim_order"], False, 0, 0, allocation, dynamism
+        )
+        values.append(schema.EValue(tensor))
+        offset += math.prod(bounds) * ELEMENT_BYTES[dtype] // 16 * 16 + 16
+    every = list(range(len(values)))
+    inputs, outputs = every[: len(program.root["inputs"])], every[len(program.root["inputs"]) :]
+    chain = schema.Chain(inputs, outputs, [schema.Instruction(schema.DelegateCall(0, every))], None)
+    data = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, index)
+    delegate = schema.BackendDelegate(runtime.BACKEND_ID, data, [])
+    metadata = schema.ContainerMetadata("", "")
+    return schema.ExecutionPlan(name, metadata, values, inputs, outputs, [chain], [], [delegate], [0, offset])
+
+
+def to_pte(
+    methods: Assembler | Mapping[str, Assembler],
+    *,
+    data: bytes | None = None,
+    weights: Mapping[str, bytes] | None = None,
+    interface: Assembler | None = None,
+    planned: bool = True,
+) -> bytes:
+    """`data`, `weights` and `interface` replace the delegate's data, its weights and the method's arguments."""
+    if isinstance(methods, Assembler):
+        methods = {"forward": methods}
+    if weights is None:
+        weights = {key: value for program in methods.values() for key, value in program.weights.items()}
+    store = NamedDataStore()
+    for key, value in weights.items():
+        store.add_named_data(key, value, 16)
+    plans = [_method(name, i, interface or program, planned) for i, (name, program) in enumerate(methods.items())]
+    blobs = [
+        schema.BackendDelegateInlineData(program.assemble() if data is None else data) for program in methods.values()
+    ]
+    program = schema.Program(0, plans, [schema.Buffer(b"")], blobs, [], schema.SubsegmentOffsets(0, []))
+    named_data = store.get_named_data_store_output() if weights else None
+    return bytes(serialize_pte_binary(PTEFile(program, named_data=named_data), extract_delegate_segments=True))
+
+
+def to_ptd(weights: Mapping[str, bytes]) -> bytes:
+    store = NamedDataStore()
+    for key, value in weights.items():
+        store.add_named_data(key, value, 16, external_tag="weights")
+    output = store.get_named_data_store_output()
+    return bytes(FlatTensorSerializer().serialize(DataPayload(output.buffers, output.external_data["weights"])))
+
+
+def load(model: Assembler | bytes, **options: Any) -> Method:
+    pte = to_pte(model) if isinstance(model, Assembler) else model
+    with runtime.configured(**options):
+        program = Runtime.get().load_program(pte)
+        method = program.load_method("forward")
+    method.program = program  # A method does not keep its file's bytes alive.
+    return method
+
+
+def load_failure(model: Assembler | bytes, **options: Any) -> str:
+    with pytest.raises(RuntimeError):
+        load(model, **options)
+    return runtime.last_error()
+
+
+def call_failure(method: Method, *inputs: Any) -> str:
+    with pytest.raises(RuntimeError):
+        method.execute(inputs)
+    return runtime.last_error()
