@@ -17,11 +17,7 @@ use_alternate() {
       use_only_driver /usr/lib/chromium/vk_swiftshader_icd.json ;;
     glslang)
       apt_install glslang-tools >&2
-      # Under both of its names, so that neither finds the newer one.
-      mkdir -p "$ROOT/build/debian-glslang"
-      ln -sf /usr/bin/glslangValidator "$ROOT/build/debian-glslang/glslangValidator"
-      ln -sf /usr/bin/glslangValidator "$ROOT/build/debian-glslang/glslang"
-      prepend PATH "$ROOT/build/debian-glslang" ;;
+      export EXECUTORCH_VULKAN_GLSLANG=/usr/bin/glslangValidator ;;
   esac
 }
 

@@ -17,9 +17,9 @@ format_cpp() { cpp_files | xargs -0 clang-format --dry-run --Werror; }
 # Only the files that the development build compiles have flags to be checked with.
 tidy_cpp() {
   python - <<'PYTHON' | xargs -0 -n 1 -P "$(getconf _NPROCESSORS_ONLN)" \
-    clang-tidy -p build/dev --quiet --warnings-as-errors='*' --extra-arg=-Wno-unknown-warning-option
+    clang-tidy -p build/editable --quiet --warnings-as-errors='*' --extra-arg=-Wno-unknown-warning-option
 import json, pathlib
-commands = json.loads(pathlib.Path("build/dev/compile_commands.json").read_text())
+commands = json.loads(pathlib.Path("build/editable/compile_commands.json").read_text())
 files = {pathlib.Path(command["file"]) for command in commands}
 print(*sorted(file for file in files if file.is_relative_to(pathlib.Path("runtime").resolve())), sep="\0", end="\0")
 PYTHON
@@ -27,7 +27,7 @@ PYTHON
 
 check "ruff check" ruff check .
 check "ruff format" ruff format --check .
-check mypy mypy src/executorch_vulkan
+check mypy mypy
 check clang-format format_cpp
 check clang-tidy tidy_cpp
 

@@ -161,7 +161,7 @@ build() {
   install_python_packages
   say "Building the runtime"
   python -m pip install --quiet --no-build-isolation --no-deps --editable "$ROOT" \
-    --config-settings=build-dir=build/dev --config-settings=cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
+    --config-settings=cmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON
   mv "$VENV/build-started" "$VENV/build-stamp"
 }
 

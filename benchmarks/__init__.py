@@ -1,0 +1,1 @@
+"""Benchmarks: run `python -m benchmarks --help` in the repository's root."""

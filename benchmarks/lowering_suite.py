@@ -1,0 +1,86 @@
+"""Lowering time with a cold shader cache, for ResNet-50 and for deeper copies of it."""
+
+import functools
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.isolation import Failure, in_fresh_process, progress
+from benchmarks.results import OK, Chart, Results, Row
+
+RESNET50_DEPTHS = (3, 4, 6, 3)
+COLUMNS = {
+    "model": "model",
+    "nodes": "nodes",
+    "partition_seconds": "partition, s",
+    "compile_seconds": "compile, s",
+    "own_seconds": "our share, s",
+    "own_milliseconds_a_node": "our share a node, ms",
+    "executorch_seconds": "ExecuTorch's share, s",
+    "status": "status",
+}
+
+
+def run(options: Namespace, scratch: Path) -> Results:
+    rows = []
+    for growth in options.growths:
+        name = "resnet50" if growth == 1 else f"resnet50, {growth} times the blocks"
+        progress(f"lowering {name}")
+        empty_cache = {"EXECUTORCH_VULKAN_CACHE": str(scratch / f"cache-{growth}")}
+        row = in_fresh_process(_lower, growth, log=options.out / "lowering.log", environment=empty_cache)
+        rows.append(
+            {"model": name, "series": "cold cache"} | ({"status": row.reason} if isinstance(row, Failure) else row)
+        )
+    notes = ["Our share is the time inside the partitioner's and the backend's hooks, glslang included."]
+    failed = any(row["status"] != OK for row in rows)
+    return Results(rows, COLUMNS, Chart("own_seconds", ("model",), "series"), notes, failed)
+
+
+def _lower(growth: int) -> Row:
+    import torch
+    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir.backend.backend_details import BackendDetails
+
+    from benchmarks.models import resnet
+    from executorch_vulkan import VulkanPartitioner
+    from executorch_vulkan.runtime import BACKEND_ID
+
+    seconds = {"partition_seconds": 0.0, "compile_seconds": 0.0}
+
+    def charged_to(account: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def timed(*arguments: Any, **keywords: Any) -> Any:
+            start = time.perf_counter()
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                seconds[account] += time.perf_counter() - start
+
+        return timed
+
+    partitioner = VulkanPartitioner()
+    for hook in ("transform_for_pre_decomposition", "ops_to_not_decompose", "partition"):
+        setattr(partitioner, hook, charged_to("partition_seconds", getattr(partitioner, hook)))
+    (backend,) = (cls for cls in BackendDetails.__subclasses__() if cls.__name__ == BACKEND_ID)
+    backend.preprocess = staticmethod(charged_to("compile_seconds", backend.preprocess))
+
+    with torch.no_grad():
+        exported = torch.export.export(*resnet([growth * depth for depth in RESNET50_DEPTHS], bottleneck=True))
+    nodes = sum(node.op == "call_function" for node in exported.graph.nodes)
+    start = time.perf_counter()
+    lowered = to_edge_transform_and_lower(exported, partitioner=[partitioner])
+    total, own = time.perf_counter() - start, sum(seconds.values())
+    partitions = len(
+        lowered.exported_program().graph.find_nodes(
+            op="call_function", target=torch.ops.higher_order.executorch_call_delegate
+        )
+    )
+    return seconds | {
+        "nodes": nodes,
+        "own_seconds": own,
+        "own_milliseconds_a_node": 1e3 * own / nodes,
+        "executorch_seconds": total - own,
+        "status": OK if partitions == 1 else f"{partitions} partitions",
+    }

@@ -1,0 +1,133 @@
+"""What `inspect` knows about a model, as plain data: the one source for its text, JSON and HTML."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from executorch_vulkan.cli.model_file import Method, read_methods
+from executorch_vulkan.runtime import BACKEND_ID
+
+Json = dict[str, Any]
+TEXEL_BYTES = {"Rgba32Float": 16, "Rgba16Float": 8, "Rgba32Uint": 16, "Rgba16Uint": 8, "R32Uint": 4}
+
+
+def describe_model(path: Path) -> Json:
+    methods = [_method(method) for method in read_methods(path)]
+    return {"file": str(path), "bytes": path.stat().st_size, "methods": methods}
+
+
+def _method(method: Method) -> Json:
+    return {
+        "name": method.name,
+        "inputs": list(map(str, method.inputs)),
+        "outputs": list(map(str, method.outputs)),
+        "calls": [call if isinstance(call, str) else _delegate_name(method, call) for call in method.calls],
+        "cpu_operators": dict(Counter(call for call in method.calls if isinstance(call, str)).most_common()),
+        "other_delegates": dict(Counter(d.backend for d in method.delegates if d.backend != BACKEND_ID)),
+        "partitions": [_partition(partition.program) for partition in method.partitions],
+    }
+
+
+def _delegate_name(method: Method, index: int) -> str:
+    backend = method.delegates[index].backend
+    if backend != BACKEND_ID:
+        return backend
+    return f"Vulkan partition {sum(earlier.backend == BACKEND_ID for earlier in method.delegates[:index])}"
+
+
+def _partition(program: Json) -> Json:
+    return {
+        "shaders": len(program["shaders"]),
+        "spirv_bytes": 4 * sum(len(shader["spirv"]) for shader in program["shaders"]),
+        "pipelines": len(program["pipelines"]),
+        "plans": [_plan(program, plan) for plan in program["plans"]],
+    }
+
+
+def _plan(program: Json, plan: Json) -> Json:
+    memory = dict.fromkeys(("scratch", "constant", "state"), 0)
+    for buffer in plan["buffers"]:
+        memory[buffer["lifetime"].lower()] += buffer["size"]
+    for image in plan["images"]:
+        texels = image["width"] * image["height"] * image["depth"]
+        memory["constant" if image.get("data") else "scratch"] += texels * TEXEL_BYTES[image["format"]]
+
+    steps = [
+        _step(program, step) | {"reads_from": sources}
+        for step, sources in zip(plan["steps"], _data_sources(program, plan), strict=True)
+    ]
+    features = [[set(alternative["features"]) for alternative in step["alternatives"]] for step in steps]
+    required = set().union(*(set.intersection(*choices) for choices in features))
+    return {
+        "name": plan["name"],
+        "suits": flags(plan.get("suits")),
+        "memory": memory,
+        "dispatches": sum(len(step["alternatives"][-1]["shaders"]) for step in steps),
+        "required_features": sorted(required),
+        "optional_features": sorted(set().union(*(used for choices in features for used in choices)) - required),
+        "steps": steps,
+        "tensors": [_tensor(plan, tensor) for tensor in plan.get("tensors") or []],
+    }
+
+
+def _step(program: Json, step: Json) -> Json:
+    def alternative(entry: Json) -> Json:
+        pipelines = [program["pipelines"][dispatch["pipeline"]] for dispatch in entry["dispatches"]]
+        return {
+            "name": entry["name"],
+            "features": flags(entry.get("features")),
+            "suits": flags(entry.get("suits")),
+            "guarded": entry.get("guard", -1) >= 0,
+            "shaders": [program["shaders"][pipeline["shader"]]["name"] for pipeline in pipelines],
+        }
+
+    return {
+        "name": step["name"],
+        "operators": step.get("operators") or [],
+        "module": step.get("module") or "",
+        "source": step.get("source") or "",
+        "flops": sum(dispatch.get("flops", 0) for dispatch in step["alternatives"][-1]["dispatches"]),
+        "alternatives": list(map(alternative, step["alternatives"])),
+    }
+
+
+def _tensor(plan: Json, tensor: Json) -> Json:
+    index = tensor.get("resource", 0)
+    if tensor.get("in_image"):
+        resource, lifetime = f"image {index}", "constant" if plan["images"][index].get("data") else "scratch"
+    else:
+        resource, lifetime = f"buffer {index}", plan["buffers"][index]["lifetime"].lower()
+    texts = {key: tensor.get(key) or "" for key in ("name", "shape", "representation")}
+    numbers = {key: tensor.get(key, 0) for key in ("offset", "size", "first_step", "last_step")}
+    return texts | numbers | {"resource": resource, "lifetime": lifetime}
+
+
+def _data_sources(program: Json, plan: Json) -> list[list[int]]:
+    """For each step, the earlier steps that last wrote the memory that it reads."""
+    written: dict[tuple[bool, int], list[tuple[int, int, int]]] = {}  # disjoint (start, end, step) per resource
+    sources = []
+    for index, step in enumerate(plan["steps"]):
+        found = set()
+        for dispatch in step["alternatives"][-1]["dispatches"]:
+            uses = []
+            descriptors = program["pipelines"][dispatch["pipeline"]]["descriptors"]
+            for binding, descriptor in zip(dispatch["bindings"], descriptors, strict=True):
+                in_image = descriptor != "StorageBuffer"
+                start, size = (0, 1) if in_image else (binding.get("offset", 0), binding["size"])
+                ranges = written.setdefault((in_image, binding.get("resource", 0)), [])
+                uses.append((flags(binding["access"]), ranges, start, start + size))
+            for access, ranges, start, end in uses:
+                if "Read" in access:
+                    found |= {writer for low, high, writer in ranges if low < end and start < high}
+            for access, ranges, start, end in uses:
+                if "Write" in access:
+                    below = [(low, min(high, start), writer) for low, high, writer in ranges if low < start]
+                    above = [(max(low, end), high, writer) for low, high, writer in ranges if high > end]
+                    ranges[:] = [*below, (start, end, index), *above]
+        sources.append(sorted(found - {index}))
+    return sources
+
+
+def flags(value: str | int | None) -> list[str]:
+    """The names in a FlatBuffers bit-flags field, which is 0 or absent when empty."""
+    return value.split() if isinstance(value, str) else []

@@ -1,0 +1,82 @@
+"""`inspect`: what a .pte holds. Needs no device."""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from executorch_vulkan.cli.description import Json, describe_model
+from executorch_vulkan.cli.html_page import render
+from executorch_vulkan.cli.output import Outcome, byte_size, check_writable, counted, table, writing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a .pte file")
+    parser.add_argument("--tensors", action="store_true", help="also list each tensor's representation and place")
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="write one self-contained page with the graph and a memory timeline"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> Outcome:
+    check_writable(arguments.html)
+    model = describe_model(arguments.model)
+    if arguments.html:
+        with writing(arguments.html):
+            arguments.html.write_text(render(model), encoding="utf-8")
+        return Outcome(model, f"wrote {arguments.html}")
+    lines = [f"{model['file']}: {byte_size(model['bytes'])}"]
+    for method in model["methods"]:
+        lines += _method_lines(method, arguments.tensors)
+    return Outcome(model, "\n".join(lines))
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items()) or "none"
+
+
+def _method_lines(method: Json, with_tensors: bool) -> Iterator[str]:
+    yield f"\n{method['name']}({', '.join(method['inputs'])}) -> {', '.join(method['outputs'])}"
+    yield f"  Vulkan partitions: {len(method['partitions'])}"
+    yield f"  CPU operators: {_tally(method['cpu_operators'])}"
+    if method["other_delegates"]:
+        yield f"  other delegates: {_tally(method['other_delegates'])}"
+    for index, partition in enumerate(method["partitions"]):
+        shaders = f"{counted(partition['shaders'], 'shader')} ({byte_size(partition['spirv_bytes'])})"
+        yield f"\npartition {index}: {shaders}, {counted(partition['pipelines'], 'pipeline')}"
+        for plan in partition["plans"]:
+            yield from _plan_lines(plan, with_tensors)
+
+
+def _plan_lines(plan: Json, with_tensors: bool) -> Iterator[str]:
+    yield f"\nplan {plan['name']}: {counted(len(plan['steps']), 'step')}, {counted(plan['dispatches'], 'dispatch')}"
+    yield f"  suits: {', '.join(plan['suits']) or 'only when no other plan fits'}"
+    yield "  memory: " + ", ".join(f"{byte_size(size)} {lifetime}" for lifetime, size in plan["memory"].items())
+    yield f"  required features: {', '.join(plan['required_features']) or 'none'}"
+    yield f"  features used where present: {', '.join(plan['optional_features']) or 'none'}"
+    yield f"  representations: {_tally(Counter(tensor['representation'] for tensor in plan['tensors']))}\n"
+    yield table(
+        (">step", "module", "operators", "alternatives"),
+        (
+            (
+                index,
+                step["module"],
+                " + ".join(step["operators"]) or step["name"],
+                ", ".join(alternative["name"] for alternative in step["alternatives"]),
+            )
+            for index, step in enumerate(plan["steps"])
+        ),
+    )
+    if with_tensors:
+        yield ""
+        yield table(
+            ("tensor", "shape", "representation", "place", ">offset", ">size", "steps"),
+            (
+                (
+                    *(tensor[key] for key in ("name", "shape", "representation", "resource", "offset")),
+                    byte_size(tensor["size"]),
+                    f"{tensor['first_step']} to {tensor['last_step']}",
+                )
+                for tensor in plan["tensors"]
+            ),
+        )

@@ -1,0 +1,60 @@
+"""What a command returns, and helpers for its text and its files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from executorch_vulkan.cli.errors import SUCCESS, UsageError
+
+
+@dataclass(frozen=True)
+class Outcome:
+    data: dict[str, Any]  # printed under --json
+    text: str
+    exit_code: int = SUCCESS
+
+
+def printable(text: str) -> str:
+    """Names come from model files and devices; their control characters must not reach the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Aligned columns; a heading that starts with ">" aligns its column to the right."""
+    lines = [[heading.removeprefix(">") for heading in headings]]
+    lines += [[printable(str(cell)).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    aligners = [str.rjust if heading.startswith(">") else str.ljust for heading in headings]
+    return "\n".join(
+        "  ".join(align(cell, width) for align, cell, width in zip(aligners, line, widths, strict=True)).rstrip()
+        for line in lines
+    )
+
+
+def byte_size(size: float) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def check_writable(path: Path | None) -> None:
+    """Refuse a hopeless destination before the slow work instead of after it."""
+    if path is not None and path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if path is not None and not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error

@@ -1,0 +1,118 @@
+"""`selftest`: small programs, on every plan and with every alternative preferred in turn, called repeatedly."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import platform
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from executorch_vulkan import runner
+from executorch_vulkan.cli.arguments import add_device, positive
+from executorch_vulkan.cli.devices import describe
+from executorch_vulkan.cli.errors import FAILURE, SUCCESS, CommandError
+from executorch_vulkan.cli.output import Outcome, table
+from executorch_vulkan.cli.selftest_bundle import Entry, ensure_entry
+from executorch_vulkan.cli.selftest_cases import CASES
+from executorch_vulkan.cli.targets import Job, Target, open_target
+
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
+
+
+@dataclass(frozen=True)
+class Check:
+    case: str
+    plan: str
+    alternative: str
+    status: str
+    detail: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cases", nargs="+", choices=list(CASES), default=list(CASES), metavar="NAME", help="of: %(choices)s"
+    )
+    parser.add_argument(
+        "--repeat", type=positive, default=10, metavar="N", help="calls that must agree (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--bundle", type=Path, metavar="FOLDER", help="keep the exported programs here, and use those already here"
+    )
+    add_device(parser)
+
+
+def execute(arguments: argparse.Namespace) -> Outcome:
+    checks: list[Check] = []
+    with open_target(arguments) as target, tempfile.TemporaryDirectory() as scratch:
+        device = next(dataclasses.asdict(device) for device in target.devices() if device.selected)
+        bundle = arguments.bundle or Path(scratch)
+        for name in arguments.cases:
+            entry = ensure_entry(bundle, name)
+            print(f"running {name}", file=sys.stderr)
+            checks += _check_entry(target, bundle, entry, arguments.repeat)
+
+    versions = {name: importlib.metadata.version(name) for name in ("executorch-vulkan", "executorch", "torch")}
+    counts = Counter(check.status for check in checks)
+    summary = {status: counts[status] for status in (PASSED, FAILED, SKIPPED)}
+    lines = [
+        ", ".join(f"{name} {version}" for name, version in versions.items()),
+        f"host: {platform.platform()}{'' if arguments.adb is None else '; the device is reached through adb'}",
+        f"runtime options: {', '.join(arguments.option) or 'none'}",
+        describe(device),
+        "",
+        table(("case", "plan", "alternative", "status", "detail"), map(dataclasses.astuple, checks)),
+        "",
+        ", ".join(f"{count} {status}" for status, count in summary.items()),
+    ]
+    data = {"versions": versions, "device": device, "checks": list(map(dataclasses.asdict, checks)), **summary}
+    return Outcome(data, "\n".join(lines), FAILURE if counts[FAILED] or not counts[PASSED] else SUCCESS)
+
+
+def _check_entry(target: Target, bundle: Path, entry: Entry, repeat: int) -> Iterator[Check]:
+    job = Job(entry.file(bundle, "pte"), runner.Call(entry.arrays(bundle, "inputs")))
+    expected = entry.arrays(bundle, "expected")
+    for plan, alternatives in entry.alternatives.items():
+        for alternative in alternatives:
+            try:
+                # Poison, so that a kernel that writes nothing cannot pass on what memory already held.
+                result = target.run(job, repeat=repeat, plan=plan, prefer=[alternative], poison=True)
+                status, detail = _judge(result, alternative, expected, entry.tolerance)
+            except (runner.RunnerError, CommandError) as error:
+                status, detail = FAILED, str(error)
+            yield Check(entry.name, plan, alternative, status, detail)
+
+
+def _judge(
+    result: runner.Result, alternative: str, expected: Sequence[np.ndarray], tolerance: float
+) -> tuple[str, str]:
+    (call,) = result.report["calls"]
+    if alternative not in result.delegate_calls[0][0].alternatives:
+        return SKIPPED, "the device cannot run it"
+    for index, (actual, wanted) in enumerate(zip(result.outputs[0], expected, strict=True)):
+        if fault := mismatch(np.asarray(actual), wanted, tolerance):
+            return FAILED, f"output {index}: {fault}"
+    if call["changed_repeats"]:
+        return FAILED, f"{call['changed_repeats']} of {len(call['times_ms'])} repeated calls gave other outputs"
+    if messages := result.report["validation_messages"]:
+        return FAILED, f"validation: {messages[0]}"
+    return PASSED, ""
+
+
+def mismatch(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str | None:
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return f"{actual.dtype}{list(actual.shape)} instead of {expected.dtype}{list(expected.shape)}"
+    if expected.dtype.kind == "f":
+        right = np.abs(actual - expected) <= tolerance * (np.abs(expected) + np.sqrt(np.mean(expected**2)))
+    else:
+        right = actual == expected
+    if right.all():
+        return None
+    first = tuple(np.argwhere(~right)[0].tolist())
+    wrong = right.size - np.count_nonzero(right)
+    return f"{wrong} of {right.size} wrong; at {list(first)}, {actual[first]!s} instead of {expected[first]!s}"

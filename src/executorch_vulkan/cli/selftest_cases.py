@@ -1,0 +1,95 @@
+"""The self-test's programs: small, with ragged sizes, and between them using every family of kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Case:
+    module: type[nn.Module]
+    inputs: Callable[[], tuple[Tensor, ...]]
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def _normal(*shapes: tuple[int, ...]) -> Callable[[], tuple[Tensor, ...]]:
+    return lambda: tuple(torch.randn(shape) for shape in shapes)
+
+
+class Movement(nn.Module):
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        a, b, c = x.split([1, 5, 3], 1)
+        return torch.cat([c, a, b], 1), x[:, 2:, 1::2, 3:].contiguous(), x.permute(0, 3, 1, 2).contiguous()
+
+
+class Elementwise(nn.Module):
+    def forward(self, x: Tensor, row: Tensor, whole: Tensor) -> tuple[Tensor, ...]:
+        far = 60 * x  # where a driver's own tanh and exp overflow
+        return F.gelu(x * row), far.tanh(), far.sigmoid(), x > row, whole * 3 + (1 << 33), whole // 7
+
+
+class Reductions(nn.Module):
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        return x.sum(2), x.mean(1), x.amax(), x.argmax(2), x.softmax(2), F.layer_norm(x, x.shape[2:])
+
+
+class ScanAndSort(nn.Module):
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        return x.cumsum(1), *x.topk(5), x.sort(1).values
+
+
+class Indexing(nn.Module):
+    def forward(self, table: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+        return table[rows], table.index_put((rows,), 2 * table[: len(rows)], accumulate=True)
+
+
+class Matmuls(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.wide, self.deep = nn.Linear(96, 136), nn.Linear(1024, 40)
+
+    def forward(self, rows: Tensor, deep: Tensor, batch: Tensor) -> tuple[Tensor, ...]:
+        return self.wide(rows).relu(), self.deep(deep), self.deep(deep[:1] * 2), batch @ batch.transpose(1, 2)
+
+
+class Convolutions(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(3, 32, 5, 2, 2)
+        self.window, self.point = nn.Conv2d(32, 32, 3, 1, 1), nn.Conv2d(32, 32, 1)
+        self.depthwise, self.grouped = nn.Conv2d(32, 32, 3, 1, 1, groups=32), nn.Conv2d(32, 6, 3, 1, 2, 2, groups=2)
+        self.transposed = nn.ConvTranspose2d(6, 3, 2, 2)
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        x = self.stem(image).relu()
+        x = self.point(self.depthwise(self.window(x)).relu()) + x
+        return x, self.transposed(self.grouped(F.max_pool2d(x, 3, 2, 1)))
+
+
+class Attention(nn.Module):
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        attend = F.scaled_dot_product_attention
+        return attend(query, key, value, is_causal=True), attend(query[:, :, :1], key, value)
+
+
+_MATMUL_INPUTS = _normal((70, 96), (24, 1024), (3, 19, 21))
+_ATTENTION_INPUTS = _normal(*[(1, 3, 45, 32)] * 3)
+_FP16 = {"force_fp16": True}
+CASES = {
+    "movement": Case(Movement, _normal((2, 9, 7, 10)), {"fuse": False}),
+    "movement_textures": Case(Movement, _normal((2, 9, 7, 10)), {"fuse": False, "storage_type_override": "texture_3d"}),
+    "elementwise": Case(Elementwise, lambda: (torch.randn(5, 37), torch.randn(37), torch.arange(-20, 21))),
+    "reductions": Case(Reductions, _normal((3, 7, 530))),
+    "scan_and_sort": Case(ScanAndSort, _normal((3, 150))),
+    "indexing": Case(Indexing, lambda: (torch.randn(11, 6), torch.tensor([4, 0, 4, 10]))),
+    "matmul": Case(Matmuls, _MATMUL_INPUTS),
+    "matmul_fp16": Case(Matmuls, _MATMUL_INPUTS, _FP16),
+    "convolution": Case(Convolutions, _normal((1, 3, 27, 22))),
+    "convolution_fp16": Case(Convolutions, _normal((1, 3, 27, 22)), _FP16),
+    "attention": Case(Attention, _ATTENTION_INPUTS),
+    "attention_fp16": Case(Attention, _ATTENTION_INPUTS, _FP16),
+}
