@@ -1,12 +1,50 @@
 // Float functions with PyTorch's results where GLSL's differ or are left to the driver.
 
+#define FLOAT_INFINITY uintBitsToFloat(0x7f800000u)
+#define FLOAT_NAN uintBitsToFloat(0x7fc00000u)
+#define FLOAT_PI 3.14159265359
+
 // A compiler may assume that no value is NaN or infinite, so these look at the bits.
+uint magnitude_bits(float x) {
+  return floatBitsToUint(x) & 0x7fffffffu;
+}
+
 bool is_nan(float x) {
-  return (floatBitsToUint(x) & 0x7fffffffu) > 0x7f800000u;
+  return magnitude_bits(x) > 0x7f800000u;
 }
 
 bool is_inf(float x) {
-  return (floatBitsToUint(x) & 0x7fffffffu) == 0x7f800000u;
+  return magnitude_bits(x) == 0x7f800000u;
+}
+
+bool is_finite(float x) {
+  return magnitude_bits(x) < 0x7f800000u;
+}
+
+bool has_sign_bit(float x) {
+  return floatBitsToInt(x) < 0;
+}
+
+float copy_sign(float magnitude, float sign_source) {
+  return uintBitsToFloat(magnitude_bits(magnitude) | (floatBitsToUint(sign_source) & 0x80000000u));
+}
+
+bool float_less(float a, float b) {
+  return a < b && !is_nan(a) && !is_nan(b);
+}
+
+bool float_less_equal(float a, float b) {
+  return a <= b && !is_nan(a) && !is_nan(b);
+}
+
+bool float_equal(float a, float b) {
+  return a == b && !is_nan(a) && !is_nan(b);
+}
+
+// An int that sorts as PyTorch sorts floats: the zeros equal, every NaN last.
+int sort_key(float x) {
+  int size = int(magnitude_bits(x));
+  return is_nan(x) ? 0x7fffffff : has_sign_bit(x) ? -size : size;
 }
 
 float maximum(float a, float b) {
@@ -17,11 +55,243 @@ float minimum(float a, float b) {
   return is_nan(a) ? a : is_nan(b) ? b : min(a, b);
 }
 
+// For bounds that are not NaN.
+float clip(float x, float low, float high) {
+  return is_nan(x) ? x : min(max(x, low), high);
+}
+
+// As ints, the negative numbers are all that lies at or below -inf; a NaN of either sign is above.
+float relu(float x) {
+  return floatBitsToInt(x) <= int(0xff800000u) ? 0.0 : x;
+}
+
+// Roots, exponentials and logarithms
+
+float square_root(float x) {
+  return x < 0.0 ? FLOAT_NAN : is_finite(x) ? sqrt(x) : x;
+}
+
+float inverse_square_root(float x) {
+  return x < 0.0 || is_nan(x) ? FLOAT_NAN : x == 0.0 ? copy_sign(FLOAT_INFINITY, x) : inversesqrt(x);
+}
+
+float exponential(float x) {
+  return is_nan(x) ? x : exp(x);
+}
+
+float expm1(float x) {
+  float tail = 1.0 / 24.0 + x * (1.0 / 120.0 + x * (1.0 / 720.0 + x * (1.0 / 5040.0)));
+  float series = x + x * x * (0.5 + x * (1.0 / 6.0 + x * tail));
+  return is_nan(x) ? x : abs(x) < 0.3 ? series : exp(x) - 1.0;
+}
+
+// log(1 + x) for |x| < 0.25, as 2 atanh(x / (2 + x)). Near 1, GLSL bounds only the absolute error of log.
+float log1p_small(float x) {
+  float s = x / (2.0 + x), s2 = s * s;
+  return 2.0 * s * (1.0 + s2 * (1.0 / 3.0 + s2 * (1.0 / 5.0 + s2 * (1.0 / 7.0))));
+}
+
+float binary_logarithm(float x) {
+  float result = abs(x - 1.0) < 0.25 ? log1p_small(x - 1.0) * 1.44269504089 : log2(x);
+  return x < 0.0 || is_nan(x) ? FLOAT_NAN : x == 0.0 ? -FLOAT_INFINITY : is_inf(x) ? x : result;
+}
+
+float logarithm(float x) {
+  return binary_logarithm(x) * 0.69314718056;
+}
+
+float log1p(float x) {
+  return float_less(abs(x), 0.25) ? log1p_small(x) : logarithm(1.0 + x);
+}
+
+float power(float base, float exponent) {
+  float size = abs(base);
+  bool is_whole = floor(exponent) == exponent;
+  bool is_odd = is_whole && floor(exponent * 0.5) != exponent * 0.5;
+  float result = exp2(exponent * binary_logarithm(size));
+  if (size == 0.0 || is_inf(size) || is_inf(exponent)) {
+    result = size == 1.0 ? 1.0 : (size > 1.0) == (exponent > 0.0) ? FLOAT_INFINITY : 0.0;
+  } else if (is_whole && exponent > 0.0 && size < 4096.0 && floor(size) == size && result < 1048576.0) {
+    result = roundEven(result);  // so that 3 ** 2 survives a cast to an integer
+  }
+  if (is_nan(base) || is_nan(exponent) || (base < 0.0 && !is_inf(base) && !is_whole)) {
+    result = FLOAT_NAN;
+  }
+  return magnitude_bits(exponent) == 0u || float_equal(base, 1.0) ? 1.0 : is_odd ? copy_sign(result, base) : result;
+}
+
+// Activations and hyperbolic functions
+
 // Never exponentiates a positive number, so nothing overflows.
 float sigmoid(float x) {
   float small = exp(-abs(x));
   return is_nan(x) ? x : (x >= 0.0 ? 1.0 : small) / (1.0 + small);
 }
+
+float hyperbolic_tangent(float x) {
+  float small = exp(-2.0 * abs(x)), x2 = x * x;
+  float series = x + x * x2 * (-1.0 / 3.0 + x2 * (2.0 / 15.0 + x2 * (-17.0 / 315.0 + x2 * (62.0 / 2835.0))));
+  return is_nan(x) ? x : abs(x) < 0.3 ? series : copy_sign((1.0 - small) / (1.0 + small), x);
+}
+
+// exp(|x|) / 2, which is finite a little further out than exp(|x|).
+float half_exponential(float x) {
+  return exp2(abs(x) * 1.44269504089 - 1.0);
+}
+
+float hyperbolic_sine(float x) {
+  float large = half_exponential(x), x2 = x * x;
+  float series = x + x * x2 * (1.0 / 6.0 + x2 * (1.0 / 120.0 + x2 * (1.0 / 5040.0)));
+  return is_nan(x) ? x : abs(x) < 0.5 ? series : copy_sign(large - 0.25 / large, x);
+}
+
+float hyperbolic_cosine(float x) {
+  float large = half_exponential(x);
+  return is_nan(x) ? x : large + 0.25 / large;
+}
+
+float inverse_hyperbolic_sine(float x) {
+  float size = abs(x), near = log1p(size + x * x / (1.0 + sqrt(1.0 + x * x)));
+  return copy_sign(size < 1e4 ? near : logarithm(size) + 0.69314718056, x);
+}
+
+float inverse_hyperbolic_cosine(float x) {
+  float above = x - 1.0, near = log1p(above + square_root(above * (above + 2.0)));
+  return x < 1.0 ? FLOAT_NAN : x < 1e4 ? near : logarithm(x) + 0.69314718056;
+}
+
+float inverse_hyperbolic_tangent(float x) {
+  return 0.5 * (log1p(x) - log1p(-x));
+}
+
+// 1 - erf(|x|) to 2e-7: Abramowitz and Stegun, formula 7.1.26.
+float erf_tail(float x) {
+  float t = 1.0 / (1.0 + 0.3275911 * abs(x));
+  return t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))) * exp(-x * x);
+}
+
+float erf(float x) {
+  float x2 = x * x;
+  float series = 1.0 + x2 * (-1.0 / 3.0 + x2 * (1.0 / 10.0 + x2 * (-1.0 / 42.0 + x2 * (1.0 / 216.0 - x2 / 1320.0))));
+  return is_nan(x) ? x : abs(x) < 0.5 ? 1.12837916710 * x * series : copy_sign(1.0 - erf_tail(x), x);
+}
+
+float gelu(float x) {
+  float tail = 0.5 * erf_tail(x * 0.70710678119);
+  return x * (x < 0.0 ? tail : 1.0 - tail);
+}
+
+// Trigonometry. GLSL promises 11 bits for sin and cos, on [-pi, pi] only, and 12 bits for atan.
+
+// The bits of 1 / (2 pi), after a word of zeros.
+const uint TURNS_PER_RADIAN[7] =
+    uint[](0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+
+// The sine and cosine. The angle becomes a 64-bit fraction of a turn, which is right for any float.
+vec2 sine_cosine(float x) {
+  uint bits = magnitude_bits(x);
+  int first = max(int(bits >> 23) - 118, 0), word = first >> 5, shift = first & 31;
+  uvec3 words = uvec3(TURNS_PER_RADIAN[word], TURNS_PER_RADIAN[word + 1], TURNS_PER_RADIAN[word + 2]);
+  uvec2 window = (words.xy << shift) | (words.yz >> 1 >> (31 - shift));
+  uint significand = (bits & 0x7fffffu) | 0x800000u, high, low;
+  umulExtended(significand, window.y, high, low);
+  high += significand * window.x;
+
+  bool is_small = abs(x) < 0.75;
+  uint quadrant = is_small ? 0u : (high + 0x20000000u) >> 30;
+  float rest = float(int(high - (quadrant << 30))) + float(low) / 4294967296.0;
+  float r = is_small ? abs(x) : rest * (2.0 * FLOAT_PI / 4294967296.0), r2 = r * r;
+  float s = r + r * r2 * (-1.0 / 6.0 + r2 * (1.0 / 120.0 + r2 * (-1.0 / 5040.0 + r2 * (1.0 / 362880.0))));
+  float c = 1.0 + r2 * (-0.5 + r2 * (1.0 / 24.0 + r2 * (-1.0 / 720.0 + r2 * (1.0 / 40320.0))));
+  vec2 result = (quadrant & 1u) != 0u ? vec2(c, -s) : vec2(s, c);
+  result = (quadrant & 2u) != 0u ? -result : result;
+  return is_finite(x) ? vec2(has_sign_bit(x) ? -result.x : result.x, result.y) : vec2(FLOAT_NAN);
+}
+
+float tangent(float x) {
+  vec2 both = sine_cosine(x);
+  return both.x / both.y;
+}
+
+float arc_tangent(float y, float x) {
+  float small = min(abs(x), abs(y)), large = max(abs(x), abs(y));
+  float ratio = large == 0.0 ? 0.0 : small == large ? 1.0 : small / large;
+  bool is_turned = ratio > 0.41421356;
+  float t = is_turned ? (ratio - 1.0) / (ratio + 1.0) : ratio, t2 = t * t;
+  float tail = 1.0 / 9.0 + t2 * (-1.0 / 11.0 + t2 * (1.0 / 13.0 - t2 / 15.0));
+  float angle = t + t * t2 * (-1.0 / 3.0 + t2 * (1.0 / 5.0 + t2 * (-1.0 / 7.0 + t2 * tail)));
+  angle = is_turned ? angle + 0.25 * FLOAT_PI : angle;
+  angle = abs(y) > abs(x) ? 0.5 * FLOAT_PI - angle : angle;
+  angle = has_sign_bit(x) ? FLOAT_PI - angle : angle;
+  return is_nan(x) || is_nan(y) ? FLOAT_NAN : copy_sign(angle, y);
+}
+
+float other_leg(float x) {
+  precise float square = (1.0 - x) * (1.0 + x);
+  return square_root(square);
+}
+
+// Exact division. GLSL's may be off by 2.5 ULP, which floor and trunc would turn into a whole unit.
+
+bool is_normal(float x) {
+  return magnitude_bits(x) - 0x800000u < 0x7f000000u;
+}
+
+uint significand_of(float x) {
+  return (floatBitsToUint(x) & 0x7fffffu) | 0x800000u;
+}
+
+int exponent_of(float x) {
+  return int(magnitude_bits(x) >> 23) - 150;
+}
+
+// Rounded to nearest, by long division of the significands.
+float exact_divide(float a, float b) {
+  uint divisor = significand_of(b), rest = significand_of(a), quotient = 0u;
+  int exponent = exponent_of(a) - exponent_of(b);
+  if (rest < divisor) {
+    rest <<= 1;
+    exponent -= 1;
+  }
+  [[unroll]] for (int digit = 0; digit < 4; ++digit) {
+    rest <<= 6;
+    quotient = (quotient << 6) + rest / divisor;
+    rest %= divisor;
+  }
+  // A quotient never lies halfway between two floats.
+  float size = uintBitsToFloat((uint(exponent + 126) << 23) + ((quotient + 1u) >> 1));
+  bool is_plain = is_normal(a) && is_normal(b) && abs(exponent) < 126;
+  return is_plain ? (has_sign_bit(a) != has_sign_bit(b) ? -size : size) : a / b;
+}
+
+float truncated_remainder(float a, float b) {
+  if (!is_finite(a) || is_nan(b) || magnitude_bits(b) < 0x800000u) {
+    return FLOAT_NAN;
+  }
+  if (magnitude_bits(a) < magnitude_bits(b)) {
+    return a;
+  }
+  uint divisor = significand_of(b), rest = significand_of(a) % divisor;
+  for (int gap = exponent_of(a) - exponent_of(b); gap > 0; gap -= 8) {
+    rest = (rest << min(gap, 8)) % divisor;
+  }
+  precise float size = float(rest) / 8388608.0 * uintBitsToFloat(floatBitsToUint(b) & 0x7f800000u);
+  return copy_sign(size, a);
+}
+
+float floored_remainder(float a, float b) {
+  float rest = truncated_remainder(a, b);
+  return rest != 0.0 && (rest < 0.0) != (b < 0.0) ? rest + b : rest;
+}
+
+float floored_quotient(float a, float b) {
+  float rest = truncated_remainder(a, b);
+  precise float multiple = a - rest;
+  float quotient = roundEven(exact_divide(multiple, b));
+  return b == 0.0 ? a / b : rest != 0.0 && (rest < 0.0) != (b < 0.0) ? quotient - 1.0 : quotient;
+}
+
+// Narrower floats
 
 // Rounds to even, keeping `bits` of the 23 bits of the fraction.
 float round_fraction(float x, int bits) {

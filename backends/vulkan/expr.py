@@ -25,6 +25,7 @@ FLOAT, INT, LONG, BOOL = torch.float32, torch.int32, torch.int64, torch.bool
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _PREDICATES = {"less", "less_equal", "equal", "isnan", "isinf"}
+_FLOATS_FROM_BITS = ("float_from_bits", "float_from_half_bits")
 
 Number = bool | int | float
 FoldKind = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
@@ -253,7 +254,7 @@ class Lookup(Atom):
 
     value: Expr
     extent: Index
-    checked: bool  # whether a value out of range also fails the call
+    failure: str  # unless empty, a value out of range also fails the call, with this cause
     reads_memory = True
 
     @property
@@ -262,7 +263,7 @@ class Lookup(Atom):
 
     @property
     def label(self) -> Any:
-        return self.checked
+        return self.failure
 
     @property
     def interval(self) -> tuple[int, int]:
@@ -273,7 +274,7 @@ class Lookup(Atom):
         return self.extent - 1
 
     def rebuild(self, change: Callable[[Any], Any]) -> Index:
-        return lookup(change(self.value), change(self.extent), checked=self.checked)
+        return _lookup(change(self.value), change(self.extent), self.failure)
 
 
 def lookup(value: Expr, extent: IndexLike, *, checked: bool = True, wrap: bool = False) -> Index:
@@ -281,6 +282,15 @@ def lookup(value: Expr, extent: IndexLike, *, checked: bool = True, wrap: bool =
     extent = as_index(extent)
     if wrap:
         value = where(value < 0, value + extent, value)
+    return _lookup(value, extent, "an index is out of range" if checked else "")
+
+
+def fail_if(condition: Expr, cause: str) -> Index:
+    """Zero, unless the condition holds: then evaluating it fails the call."""
+    return _lookup(cast(condition, INT), as_index(1), cause)
+
+
+def _lookup(value: Expr, extent: Index, failure: str) -> Index:
     known = (
         value.index
         if isinstance(value, FromIndex)
@@ -288,9 +298,9 @@ def lookup(value: Expr, extent: IndexLike, *, checked: bool = True, wrap: bool =
         if isinstance(value, Const)
         else None
     )
-    if known is not None and (not checked or ((known >= 0) & (known < extent)) == 1):
+    if known is not None and (not failure or ((known >= 0) & (known < extent)) == 1):
         return clamp(known, 0, extent - 1)
-    return Lookup(value, extent, checked).index
+    return Lookup(value, extent, failure).index
 
 
 def constant(value: Number, dtype: torch.dtype) -> Const:
@@ -358,6 +368,8 @@ def apply(name: str, *values: ExprLike) -> Expr:
         left, right = (a.index if isinstance(a, FromIndex) else as_index(a.value) for a in args)  # type: ignore[attr-defined]
         if max(map(abs, (left - right).interval)) < 1 << 30:
             return cast(left < right if name == "less" else left <= right, BOOL)
+    if name in _FLOATS_FROM_BITS:
+        return Op(name, args, FLOAT)
     return Op(name, args, BOOL if name in _PREDICATES else args[0].kind)
 
 

@@ -173,8 +173,8 @@ class Emitter:
         if atom not in self._known:
             value, extent = self.scalar(atom.value), self.index(atom.extent)
             value = self.let("int", f"long_saturate({value})") if atom.value.kind is LONG else value
-            if atom.checked:
-                self.line(f"if (uint({value}) >= uint({extent})) {{ {self.shader.fault('an index is out of range')} }}")
+            if atom.failure:
+                self.line(f"if (uint({value}) >= uint({extent})) {{ {self.shader.fault(atom.failure)} }}")
             self._known[atom] = self.let("int", f"max(min({value}, {extent} - 1), 0)")
         return self._known[atom]  # type: ignore[no-any-return]
 

@@ -1,4 +1,4 @@
-"""The GLSL for each primitive operation. Functions that GLSL lacks are in `shaders/math.glsl` and `shaders/long.glsl`."""
+"""The GLSL for each primitive operation. What GLSL lacks is in `shaders/math.glsl` and `shaders/long.glsl`."""
 
 from __future__ import annotations
 
@@ -14,47 +14,71 @@ from ..expr import BOOL, FLOAT, INT, LONG, Const, dtype_name
 SCALAR_TYPES = {FLOAT: "float", INT: "int", LONG: "uvec2", BOOL: "bool"}
 QUAD_TYPES = {FLOAT: "vec4", INT: "ivec4", LONG: "uvec2[4]", BOOL: "bvec4"}
 
-_ARITHMETIC = {
-    **{"add": "{0} + {1}", "subtract": "{0} - {1}", "multiply": "{0} * {1}", "negate": "-{0}", "abs": "abs({0})"},
-    **{"less": "{0} < {1}", "less_equal": "{0} <= {1}", "equal": "{0} == {1}"},
-}
+
+def _calls(arity: int, **functions: str) -> dict[str, str]:
+    arguments = ", ".join(f"{{{position}}}" for position in range(arity))
+    return {name: f"{function}({arguments})" for name, function in functions.items()}
+
+
+_ARITHMETIC = {"add": "{0} + {1}", "subtract": "{0} - {1}", "multiply": "{0} * {1}", "negate": "-{0}"}
 _BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
+_FLOAT_FUNCTIONS = {
+    "divide": "{0} / {1}",
+    **_calls(1, sqrt="square_root", rsqrt="inverse_square_root", exp="exponential", expm1="expm1"),
+    **_calls(1, log="logarithm", log2="binary_logarithm", log1p="log1p", sigmoid="sigmoid", erf="erf", gelu="gelu"),
+    **_calls(1, sinh="hyperbolic_sine", cosh="hyperbolic_cosine", tanh="hyperbolic_tangent", tan="tangent"),
+    **_calls(1, asinh="inverse_hyperbolic_sine", acosh="inverse_hyperbolic_cosine", atanh="inverse_hyperbolic_tangent"),
+    **{"sin": "sine_cosine({0}).x", "cos": "sine_cosine({0}).y", "atan": "arc_tangent({0}, 1.0)"},
+    **{"asin": "arc_tangent({0}, other_leg({0}))", "acos": "arc_tangent(other_leg({0}), {0})"},
+    **_calls(2, atan2="arc_tangent", pow="power", exact_divide="exact_divide"),
+    **_calls(2, floor_divide="floored_quotient", remainder="floored_remainder", fmod="truncated_remainder"),
+    "trunc_divide": "trunc(exact_divide({0}, {1}))",
+}
 _TEMPLATES: dict[torch.dtype, dict[str, str]] = {
     FLOAT: {
         **_ARITHMETIC,
-        **{"divide": "{0} / {1}", "maximum": "maximum({0}, {1})", "minimum": "minimum({0}, {1})"},
-        **{"exp": "exp({0})", "log": "log({0})", "sqrt": "sqrt({0})", "rsqrt": "inversesqrt({0})"},
-        **{"sigmoid": "sigmoid({0})", "isnan": "is_nan({0})", "isinf": "is_inf({0})"},
-        **{"round_float16": "round_float16({0})", "round_bfloat16": "round_bfloat16({0})"},
+        "dequantize": "({0} - {1}) * {2}",  # one primitive, so that the integer kernel can recognise it
+        "round": "roundEven({0})",
+        **_FLOAT_FUNCTIONS,
+        **_calls(1, abs="abs", floor="floor", ceil="ceil", trunc="trunc", round="roundEven", relu="relu"),
+        **_calls(1, isnan="is_nan", isinf="is_inf", round_float16="round_float16", round_bfloat16="round_bfloat16"),
+        **_calls(2, maximum="maximum", minimum="minimum", copysign="copy_sign"),
+        **_calls(2, less="float_less", less_equal="float_less_equal", equal="float_equal"),
+        **_calls(3, clip="clip"),
     },
     INT: {
         **_ARITHMETIC,
         **_BITWISE,
-        **{"maximum": "max({0}, {1})", "minimum": "min({0}, {1})"},
+        **{"less": "{0} < {1}", "less_equal": "{0} <= {1}", "equal": "{0} == {1}", "abs": "abs({0})"},
+        **_calls(2, maximum="max", minimum="min"),
+        **{"trunc_divide": "int_divide({0}, {1}).x", "fmod": "int_divide({0}, {1}).y"},
+        **{"floor_divide": "int_floor_divide({0}, {1}).x", "remainder": "int_floor_divide({0}, {1}).y"},
+        "pow": "int(long_power(to_long({0}), to_long({1})).x)",
+        **{"shift_left": "uint({1}) > 31u ? 0 : {0} << ({1} & 31)", "shift_right": "{0} >> min(uint({1}), 31u)"},
         **{"wrap_int8": "bitfieldExtract({0}, 0, 8)", "wrap_int16": "bitfieldExtract({0}, 0, 16)"},
         "wrap_uint8": "{0} & 255",
+        "signed_bits": "bitfieldExtract({0}, {1}, {2})",
+        **{"float_from_bits": "intBitsToFloat({0})", "float_from_half_bits": "unpackHalf2x16(uint({0})).x"},
     },
     LONG: {
         **_BITWISE,
-        **{
-            name: f"long_{name}({{0}}, {{1}})" for name in ("add", "subtract", "multiply", "less", "maximum", "minimum")
-        },
-        **{"negate": "long_negate({0})", "less_equal": "!long_less({1}, {0})", "equal": "{0} == {1}"},
+        **_calls(1, negate="long_negate", abs="long_abs"),
+        **_calls(2, add="long_add", subtract="long_subtract", multiply="long_multiply", pow="long_power"),
+        **_calls(2, less="long_less", maximum="long_maximum", minimum="long_minimum"),
+        **_calls(2, shift_left="long_shift_left", shift_right="long_shift_right"),
+        **{"less_equal": "!long_less({1}, {0})", "equal": "{0} == {1}"},
+        **{"trunc_divide": "long_divide({0}, {1}).xy", "fmod": "long_divide({0}, {1}).zw"},
+        **{"floor_divide": "long_floor_divide({0}, {1}).xy", "remainder": "long_floor_divide({0}, {1}).zw"},
     },
     BOOL: {
         **dict.fromkeys(("add", "or", "maximum"), "{0} || {1}"),
         **dict.fromkeys(("multiply", "and", "minimum"), "{0} && {1}"),
-        **{
-            "xor": "{0} != {1}",
-            "not": "!{0}",
-            "equal": "{0} == {1}",
-            "less": "!{0} && {1}",
-            "less_equal": "!{0} || {1}",
-        },
+        **{"xor": "{0} != {1}", "not": "!{0}", "abs": "{0}", "equal": "{0} == {1}"},
+        **{"less": "!{0} && {1}", "less_equal": "!{0} || {1}"},
     },
 }
 # The rest cost about one instruction. Fusion will not repeat these.
-COSTLY = frozenset(("divide", "exp", "log", "sqrt", "rsqrt", "sigmoid"))
+COSTLY = frozenset(_FLOAT_FUNCTIONS)
 
 
 def template(name: str, kind: torch.dtype) -> str:

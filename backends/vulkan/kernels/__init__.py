@@ -12,11 +12,15 @@ from .depthwise import depthwise_alternatives
 from .elementwise import map_alternatives
 from .movement import Split, split_alternatives
 from .reduce import reduce_alternatives
+from .scan import scan_alternatives
+from .sort import sort_alternatives
 from .update import update_alternatives
 
 CALL_KERNELS: dict[str, Callable[[Call, Context], list[Alternative]]] = {
     "contraction": contraction_alternatives,
     "depthwise": depthwise_alternatives,
+    "scan": scan_alternatives,
+    "sort": sort_alternatives,
 }
 
 

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 
-from ..expr import BOOL, Expr, ExprLike, apply, cast, round_to, where
+from ..errors import Unsupported
+from ..expr import BOOL, FLOAT, LONG, Const, Expr, ExprLike, apply, cast, fail_if, kind_of, round_to, where
+from ..index import Index
 from .builder import Builder
 from .registry import lowers
 from .values import Value
 
+_LARGEST_MULTIPLIED_POWER = 16
+
 
 def element(operand: Any, index: tuple[Any, ...], dtype: torch.dtype) -> Expr:
     """A tensor or scalar operand at the coordinates of the broadcast result."""
-    return cast(operand.broadcast_at(*index) if isinstance(operand, Value) else operand, dtype)
+    if not isinstance(operand, Value):
+        return cast(operand, dtype)
+    value = operand.broadcast_at(*index)
+    return value if operand.dtype is dtype else cast(value, dtype)
 
 
 def pointwise(
@@ -25,39 +34,179 @@ def pointwise(
     return op.map(lambda *index: function(*(element(operand, index, dtype or op.dtype) for operand in operands)))
 
 
-@lowers("aten.add.Tensor")
+def common_dtype(a: Any, b: Any) -> torch.dtype:
+    """PyTorch's type promotion, for operators whose result does not show it."""
+
+    def stand_in(operand: Any) -> Any:
+        if isinstance(operand, Value):
+            return torch.empty((1,) * min(operand.rank, 1), dtype=operand.dtype, device="meta")
+        return 0 if isinstance(operand, Index) else 0.0 if isinstance(operand, Expr) else operand
+
+    return torch.result_type(stand_in(a), stand_in(b))
+
+
+def _both_overloads(*names: str) -> list[str]:
+    return [f"aten.{name}.{overload}" for name in names for overload in ("Tensor", "Scalar")]
+
+
+def _register(operators: list[str], function: Callable[..., ExprLike], dtype: torch.dtype | None = None) -> None:
+    @lowers(*operators)
+    def lower(op: Builder, *operands: Any) -> Value:
+        return pointwise(op, function, *operands, dtype=dtype)
+
+
+def _primitive(name: str) -> Callable[..., Expr]:
+    return lambda *values: apply(name, *values)
+
+
+def _if_float(name: str) -> Callable[[Expr], Expr]:
+    return lambda x: apply(name, x) if x.kind is FLOAT else x
+
+
+def power(base: Expr, exponent: ExprLike) -> Expr:
+    """With the cheap, exact forms of the usual constant exponents."""
+    exponent = cast(exponent, base.kind)
+    known = exponent.value if isinstance(exponent, Const) else math.nan
+    if known == 0:
+        return cast(1, base.kind)
+    if base.kind is BOOL:
+        return base | ~exponent
+    if base.kind is FLOAT and abs(known) == 0.5:
+        return apply("sqrt" if known > 0 else "rsqrt", base)
+    if base.kind is FLOAT and known in (-1, -2):
+        return 1 / power(base, -known)
+    if known in range(1, _LARGEST_MULTIPLIED_POWER + 1):
+        half = power(base, int(known) // 2)
+        return base if known == 1 else half * half * base if known % 2 else half * half
+    return apply("pow", base, exponent)
+
+
+def _division(name: str) -> Callable[[Expr, Expr], Expr]:
+    def divide(a: Expr, b: Expr) -> Expr:
+        if b.kind is FLOAT or (isinstance(b, Const) and b.value != 0):
+            return apply(name, a, b)
+        return apply(name, a, b) + fail_if(apply("equal", b, 0), "an integer is divided by zero")
+
+    return divide
+
+
+def _sign(x: Expr) -> Expr:
+    return x if x.kind is BOOL else where(x < 0, cast(-1, x.kind), cast(x > 0, x.kind))
+
+
+def _relu(x: Expr) -> Expr:
+    return apply("relu", x) if x.kind is FLOAT else apply("maximum", x, 0)
+
+
+def _elu(x: Expr, alpha: Expr, scale: Expr, input_scale: Expr) -> Expr:
+    return where(x > 0, x, apply("expm1", x * input_scale) * alpha) * scale
+
+
+for _name in (
+    *("abs", "sqrt", "rsqrt", "exp", "expm1", "log", "log2", "log1p", "sigmoid", "erf", "maximum", "minimum"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+):
+    _register([f"aten.{_name}.default"], _primitive(_name))
+for _name in ("floor", "ceil", "trunc", "round"):
+    _register([f"aten.{_name}.default"], _if_float(_name))
+for _name in ("and", "or", "xor"):
+    _register(_both_overloads(f"bitwise_{_name}"), _primitive(_name))
+    _register([f"aten.logical_{_name}.default"], _primitive(_name), BOOL)
+for _name in ("left", "right"):
+    _shifts = [f"aten.bitwise_{_name}_shift.{overload}" for overload in ("Tensor", "Tensor_Scalar")]
+    _register([*_shifts, *_both_overloads(f"__{_name[0]}shift__")], _primitive(f"shift_{_name}"))
+_register(["aten.bitwise_not.default"], _primitive("not"))
+_register(["aten.logical_not.default"], _primitive("not"), BOOL)
+_register(["aten.neg.default"], _primitive("negate"))
+_register(["aten.sign.default"], _sign)
+_register(["aten.reciprocal.default"], lambda x: 1 / x)
+_register(["aten.log10.default"], lambda x: apply("log2", x) * math.log10(2))
+_register(["aten.exp2.default"], lambda x: apply("pow", 2, x))
+_register(_both_overloads("copysign"), _primitive("copysign"))
+_register(_both_overloads("mul"), _primitive("multiply"))
+_register(_both_overloads("fmod"), _division("fmod"))
+_register(_both_overloads("remainder"), _division("remainder"))
+_register(["aten.floor_divide.default"], _division("floor_divide"))
+_register(["aten.pow.Tensor_Scalar", "aten.pow.Tensor_Tensor", "aten.pow.Scalar"], power)
+_register(["aten.relu.default"], _relu)
+_register(["aten.leaky_relu.default"], lambda x, slope: where(x < 0, x * slope, x))
+_register(["aten.elu.default"], _elu)
+
+
+@lowers(*_both_overloads("add"))
 def add(op: Builder, a: Any, b: Any, alpha: Any) -> Value:
     return pointwise(op, lambda a, b, alpha: a + b * alpha, a, b, alpha)
 
 
-@lowers("aten.sub.Tensor")
+@lowers(*_both_overloads("sub"))
 def subtract(op: Builder, a: Any, b: Any, alpha: Any) -> Value:
     return pointwise(op, lambda a, b, alpha: a - b * alpha, a, b, alpha)
 
 
-@lowers("aten.mul.Tensor", "aten.mul.Scalar")
-def multiply(op: Builder, a: Any, b: Any) -> Value:
-    return pointwise(op, lambda a, b: a * b, a, b)
+@lowers(*_both_overloads("div"), "aten.div.Tensor_mode", "aten.div.Scalar_mode")
+def divide(op: Builder, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is not None:
+        return pointwise(op, _division(f"{rounding_mode}_divide"), a, b)
+    # A quotient of integers is often truncated next, so a whole one must be exact.
+    is_of_integers = isinstance(a, Value) and not a.dtype.is_floating_point
+    return pointwise(op, _primitive("exact_divide" if is_of_integers else "divide"), a, b)
 
 
-@lowers("aten.div.Tensor", "aten.div.Scalar")
-def divide(op: Builder, a: Any, b: Any) -> Value:
-    return pointwise(op, lambda a, b: a / b, a, b)
+def clamped(x: Expr, low: ExprLike | None, high: ExprLike | None) -> Expr:
+    bounds = {name: cast(b, x.kind) for name, b in (("maximum", low), ("minimum", high)) if b is not None}
+    known = [bound for bound in bounds.values() if isinstance(bound, Const) and not math.isnan(bound.value)]
+    if x.kind is FLOAT and len(known) == 2:
+        return apply("clip", x, *known)
+    return reduce(lambda value, name: apply(name, value, bounds[name]), bounds, x)
 
 
-@lowers("aten.relu.default")
-def relu(op: Builder, x: Value) -> Value:
-    return pointwise(op, lambda x: apply("maximum", x, 0), x)
+@lowers("aten.clamp.default", "aten.clamp.Tensor", "aten.hardtanh.default")
+def clamp(op: Builder, *operands: Any) -> Value:
+    return op.map(lambda *index: clamped(*(None if x is None else element(x, index, op.dtype) for x in operands)))  # type: ignore[arg-type]
 
 
-@lowers("aten.hardtanh.default")
-def hardtanh(op: Builder, x: Value, low: Any, high: Any) -> Value:
-    return pointwise(op, lambda x, low, high: apply("minimum", apply("maximum", x, low), high), x, low, high)
+@lowers("aten.gelu.default")
+def gelu(op: Builder, x: Value, approximate: str) -> Value:
+    if approximate == "none":
+        return pointwise(op, _primitive("gelu"), x)
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and keeps its precision in the negative tail.
+    scale = 2 * math.sqrt(2 / math.pi)
+    return pointwise(op, lambda x: x * apply("sigmoid", x * (scale + x * x * (scale * 0.044715))), x)
 
 
-@lowers("aten.sigmoid.default")
-def sigmoid(op: Builder, x: Value) -> Value:
-    return pointwise(op, lambda x: apply("sigmoid", x), x)
+def _register_comparison(name: str, compare: Callable[[Expr, Expr], Expr]) -> None:
+    @lowers(*_both_overloads(name))
+    def lower(op: Builder, *operands: Any) -> Value:
+        dtype = common_dtype(*operands)
+        return op.map(lambda *index: compare(*(round_to(element(x, index, dtype), dtype) for x in operands)))
+
+
+_register_comparison("eq", _primitive("equal"))
+_register_comparison("ne", lambda a, b: ~apply("equal", a, b))
+_register_comparison("lt", lambda a, b: a < b)
+_register_comparison("le", lambda a, b: a <= b)
+_register_comparison("gt", lambda a, b: a > b)
+_register_comparison("ge", lambda a, b: a >= b)
+
+
+def is_nan(x: Expr) -> Expr:
+    return apply("isnan", x) if x.kind is FLOAT else cast(False, BOOL)
+
+
+@lowers("aten.isnan.default")
+def isnan(op: Builder, x: Value) -> Value:
+    return pointwise(op, is_nan, x, dtype=x.dtype)
+
+
+@lowers("aten.isinf.default")
+def isinf(op: Builder, x: Value) -> Value:
+    return pointwise(op, lambda x: x.kind is FLOAT and apply("isinf", x), x, dtype=x.dtype)
+
+
+@lowers("aten.signbit.default")
+def signbit(op: Builder, x: Value) -> Value:
+    dtype = FLOAT if kind_of(x.dtype) is FLOAT else LONG
+    return pointwise(op, lambda x: (apply("copysign", 1, x) if dtype is FLOAT else x) < 0, x, dtype=dtype)
 
 
 @lowers("aten.where.self")
@@ -68,3 +217,11 @@ def select_where(op: Builder, condition: Value, a: Value, b: Value) -> Value:
 @lowers("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default", on_constants="expand")
 def convert(op: Builder, x: Value) -> Value:
     return op.map(lambda *index: x.at(*index) if x.dtype is op.dtype else round_to(x.at(*index), op.dtype))
+
+
+@lowers("aten.native_dropout.default")
+def dropout(op: Builder, x: Value, probability: float, train: bool | None) -> list[Value]:
+    """Only where it drops nothing."""
+    if train is not False and probability != 0:
+        raise Unsupported("random numbers stay on the CPU")
+    return [op.map(x.at), op.map(lambda *_: True, dtype=op.results[1].dtype)]

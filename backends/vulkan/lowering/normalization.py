@@ -2,37 +2,79 @@
 
 from __future__ import annotations
 
-from ..expr import Expr, apply, cast
-from ..index import Index
+from collections.abc import Sequence
+from typing import Any
+
+from ..expr import FLOAT, Expr, apply, cast
+from ..index import Index, IndexLike
 from .builder import Builder
-from .reduction import fold_row, reduced_dims
+from .movement import reshaped
+from .reduction import Rows, mapped
 from .registry import lowers
-from .values import Value
+from .values import Value, View
 
 
-def _softmax_terms(x: Value, dim: int, index: tuple[Index, ...]) -> tuple[Expr, Expr]:
-    """An element less its row's maximum, and the row's sum of the exponentials of those."""
-    over = reduced_dims(x, dim)
-    largest = fold_row("max", x, over, index, x.at)
-    return x.at(*index) - largest, fold_row("sum", x, over, index, lambda *i: apply("exp", x.at(*i) - largest))
+def _softmax_terms(op: Builder, x: Value, dim: int) -> tuple[Value, Value]:
+    """Each element less its row's maximum, and each row's sum of the exponentials of those."""
+    rows = Rows(op, x, dim)
+    largest = rows.fold("max")
+    shifted = View(x.shape, FLOAT, lambda *index: x.at(*index) - largest.broadcast_at(*index))
+    return shifted, rows.fold("sum", lambda *index: apply("exp", shifted.at(*index)))
 
 
 @lowers("aten._softmax.default")
 def softmax(op: Builder, x: Value, dim: int, _half_to_float: bool) -> Value:
-    def element(*index: Index) -> Expr:
-        shifted, total = _softmax_terms(x, dim, index)
-        return apply("exp", shifted) / total
-
-    return op.map(element)
+    shifted, total = _softmax_terms(op, x, dim)
+    return op.map(lambda *index: apply("exp", shifted.at(*index)) / total.broadcast_at(*index))
 
 
 @lowers("aten._log_softmax.default")
 def log_softmax(op: Builder, x: Value, dim: int, _half_to_float: bool) -> Value:
-    def element(*index: Index) -> Expr:
-        shifted, total = _softmax_terms(x, dim, index)
-        return shifted - apply("log", total)
+    shifted, total = _softmax_terms(op, x, dim)
+    return op.map(lambda *index: shifted.at(*index) - apply("log", total.broadcast_at(*index)))
 
-    return op.map(element)
+
+def _affine(value: Expr, weight: Value | None, bias: Value | None, *index: Index) -> Expr:
+    value = value if weight is None else value * weight.at(*index)
+    return value if bias is None else value + bias.at(*index)
+
+
+def _standardize(op: Builder, x: Value, dims: Sequence[int], eps: Any) -> tuple[Value, list[Value]]:
+    """The standardized elements, and the operator's other two results: the means and the reciprocal deviations."""
+    rows = Rows(op, x, dims)
+    mean = rows.mean()
+    scale = mapped(rows.variance(mean), lambda variance: apply("rsqrt", variance + eps))
+    standard = View(x.shape, FLOAT, lambda *i: (x.at(*i) - mean.broadcast_at(*i)) * scale.broadcast_at(*i))
+    saved = zip((mean, scale), op.results[1:], strict=True)
+    return standard, [op.map(reshaped(value, result.shape).at, result.shape, result.dtype) for value, result in saved]
+
+
+@lowers("aten.native_layer_norm.default")
+def layer_norm(
+    op: Builder, x: Value, shape: Sequence[IndexLike], weight: Value | None, bias: Value | None, eps: Any
+) -> list[Value]:
+    first = x.rank - len(shape)
+    standard, saved = _standardize(op, x, range(first, x.rank), eps)
+    return [op.map(lambda *index: _affine(standard.at(*index), weight, bias, *index[first:])), *saved]
+
+
+@lowers("aten.native_group_norm.default")
+def group_norm(op: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> list[Value]:
+    *_, groups, eps = rest
+    width = x.shape[1] // groups
+    grouped = reshaped(x, (x.shape[0], groups, width, *x.shape[2:]))
+    standard, saved = _standardize(op, grouped, range(2, grouped.rank), eps)
+    # The group is a dimension of this map, or each channel would compute the statistics again.
+    result = op.map(lambda *i: _affine(standard.at(*i), weight, bias, i[1] * width + i[2]), grouped.shape)
+    return [op.map(reshaped(result, op.shape).at), *saved]
+
+
+@lowers("aten._native_batch_norm_legit.no_stats")
+def batch_norm_of_batch(
+    op: Builder, x: Value, weight: Value | None, bias: Value | None, _training: bool, _momentum: float, eps: Any
+) -> list[Value]:
+    standard, saved = _standardize(op, x, [0, *range(2, x.rank)], eps)
+    return [op.map(lambda *index: _affine(standard.at(*index), weight, bias, index[1])), *saved]
 
 
 @lowers("aten._native_batch_norm_legit_no_training.default")
@@ -47,10 +89,8 @@ def batch_norm(
     eps: float,
 ) -> list[Value]:
     def element(*index: Index) -> Expr:
-        channel = index[1]
-        result = (x.at(*index) - mean.at(channel)) * apply("rsqrt", var.at(channel) + eps)
-        result = result if weight is None else result * weight.at(channel)
-        return result if bias is None else result + bias.at(channel)
+        standard = (x.at(*index) - mean.at(index[1])) * apply("rsqrt", var.at(index[1]) + eps)
+        return _affine(standard, weight, bias, index[1])
 
     # The saved statistics are empty outside training.
     return [op.map(element), *(op.map(lambda *_: cast(0, x.dtype), r.shape, r.dtype) for r in op.results[1:])]

@@ -54,7 +54,8 @@ def rebase_updates(graph: Graph) -> None:
         if isinstance(node, Map) and is_free(node.value) and isinstance(node.value, Load):
             if (view := views.get(node.value.tensor)) is not None:
                 node = node.replace_loads(view.output, partial(value_at, view))
-            assert isinstance(load := node.value, Load)
+            load = node.value
+            assert isinstance(load, Load)
             is_whole = load.tensor.dtype is node.output.dtype and not load.tensor.is_constant
             if is_whole and invert(load, node.axes, load.tensor.element().index) is not None:
                 views[node.output] = node
@@ -191,6 +192,8 @@ def _keeps_rows(producer: Map, reader: Map, fused: Map) -> bool:
     if fold_work(fused) > fold_work(producer) + fold_work(reader):
         return False
     rows = points(row_axes(fused))
+    if rows < points(row_axes(producer)) and fold_work(producer) > _LONGEST_LONE_ROW * max(rows, 1):
+        return False  # the two stages of a long reduction
     row_length = fused.output.numel // max(rows, 1)
     return rows >= _FEWEST_ROWS or row_length <= _LONGEST_LONE_ROW or producer.output.numel >= fused.output.numel
 

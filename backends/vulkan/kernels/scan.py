@@ -1,0 +1,44 @@
+"""Running sums and products along rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..codegen.primitives import QUAD_TYPES, SCALAR_TYPES, literal, template
+from ..codegen.shader import Context, Shader
+from ..expr import LONG, FoldKind, identity_of
+from ..index import Axis, ceil_div
+from ..ir import Call
+from .base import Alternative, Counter, Dispatch, load_hook, power_of_two_above, store_hook
+
+PRIMITIVES = {"sum": "add", "prod": "multiply"}
+_THREADS = 128
+_BUSY_THREADS = 1 << 16  # about what a large GPU holds; more rows than this need no teams
+_SHORTEST_SPAN = 8  # texels; a team reads its row twice, which does not pay for less
+
+
+@dataclass(frozen=True)
+class Scan:
+    operation: FoldKind
+    rows: tuple[Axis, ...]
+    along: Axis
+
+
+def scan_alternatives(node: Call, context: Context) -> list[Alternative]:
+    loops: Scan = node.attributes
+    row, texel, source = Counter.of(loops.rows), Counter.of([loops.along], 4), node.operands["source"].value
+    wanted = min(_BUSY_THREADS // max(row.count.high, 1), texel.count.high // _SHORTEST_SPAN)
+    team, kind = min(power_of_two_above(wanted), _THREADS), source.kind
+    neutral, element = identity_of(loops.operation, kind), SCALAR_TYPES[kind]
+
+    shader = Shader("scan.comp", context, node.origin)
+    shader.define(THREADS=_THREADS, TEAM=team, ELEMENT=element, TEXEL=QUAD_TYPES[kind])
+    shader.sizes(ROWS=row.count, TEXELS=texel.count)
+    shader.declare(f"#define NEUTRAL {literal(neutral)}")
+    with shader.hook(f"{element} combine({element} a, {element} b)") as hook:
+        hook.line(f"return {template(PRIMITIVES[loops.operation], kind).format('a', 'b')};")
+    load_hook(shader, "load_source", source, neutral, row=row, texel=texel)
+    store_hook(shader, node, QUAD_TYPES[kind], row=row, texel=texel)
+    shared = 0 if team == 1 else _THREADS * (8 if kind is LONG else 4)
+    workgroups = ceil_div(row.count, _THREADS // team)
+    return [Alternative("scan", [Dispatch(shader, workgroups, _THREADS, (), shared, flops=node.output.numel)])]

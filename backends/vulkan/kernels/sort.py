@@ -1,0 +1,65 @@
+"""Stable sorts of positions by their keys: runs are sorted in shared memory, then merged in pairs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..codegen.shader import Context, Shader
+from ..expr import FLOAT, INT, LONG, Load
+from ..index import Axis, Index, ceil_div
+from ..ir import Call, Tensor
+from .base import Alternative, Counter, Dispatch, bind, power_of_two_above, store_hook
+
+_THREADS = 128
+_LONGEST_RUN = 1024  # with int64 keys, 12 of the floor's 16 KiB of shared memory
+_SHORTEST_RUN = 4  # a texel
+# Keys as ints that compare in the same order, the most significant word first.
+_KEYS = {FLOAT: "sort_key({0})", INT: "{0}", LONG: "ivec2({0}.y, {0}.x ^ 0x80000000u)"}
+
+
+@dataclass(frozen=True)
+class Sort:
+    rows: tuple[Axis, ...]
+    along: Axis
+    rank: Axis  # of the output, which may keep only the first few
+    descending: bool
+
+
+def sort_alternatives(node: Call, context: Context) -> list[Alternative]:
+    loops: Sort = node.attributes
+    row, along, texel = Counter.of(loops.rows), Counter.of([loops.along]), Counter.of([loops.rank], 4)
+    key, length = node.operands["key"].value, loops.along.extent
+    run = min(max(power_of_two_above(length), _SHORTEST_RUN), _LONGEST_RUN)
+    block, is_wide = max(run, 2 * _THREADS), key.kind is LONG
+
+    def dispatch(phase: str, workgroups: Index, source: Tensor | None, target: Tensor | None, width: int) -> Dispatch:
+        shader = Shader("sort.comp", context, node.origin)
+        shader.define(**{phase: 1}, THREADS=_THREADS, RUN=run, BLOCK=block, WIDE_KEYS=is_wide, IS_LAST=target is None)
+        shader.sizes(ROWS=row.count, LENGTH=length, KEPT=loops.rank.extent, WIDTH=width)
+        place = (row.axis.index, along.axis.index)
+        if phase != "FINISH":
+            result = "ivec2" if is_wide else "int"
+            with shader.hook(f"{result} load_key(int row, int position)", row=row.axis, position=along.axis) as hook:
+                text = _KEYS[key.kind].format(hook.scalar(bind(key, row, along)[0]))
+                hook.line(f"return {'~' * loops.descending}({text});")
+        if source is not None:
+            with shader.hook("int load_order(int row, int rank)", row=row.axis, rank=along.axis) as hook:
+                hook.line(f"return {hook.scalar(Load(source, place))};")
+        if target is None:
+            store_hook(shader, node, "ivec4", row=row, texel=texel)
+        else:
+            with shader.hook("void store_order(int row, int rank, int value)", row=row.axis, rank=along.axis) as hook:
+                hook.store_element(target, place, "value")
+        shared = block * (12 if is_wide else 8) if phase == "SORT_RUNS" else 0
+        return Dispatch(shader, workgroups, _THREADS, (), shared, flops=16 * row.count.high * length.high)
+
+    blocks = ceil_div(row.count * ceil_div(length, run), block // run)
+    if length.high <= run:
+        return [Alternative("sort", [dispatch("SORT_RUNS", blocks, None, None, run)])]
+    current, other = (context.scratch((row.count, length), INT) for _ in range(2))
+    dispatches, width = [dispatch("SORT_RUNS", blocks, None, current, run)], run
+    while width < length.high:
+        dispatches.append(dispatch("MERGE", ceil_div(row.count * length, _THREADS), current, other, width))
+        current, other, width = other, current, 2 * width
+    dispatches.append(dispatch("FINISH", ceil_div(row.count * texel.count, _THREADS), current, None, width))
+    return [Alternative("sort_merge", dispatches)]

@@ -1,0 +1,88 @@
+"""Reads at positions that another tensor gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..errors import Unsupported
+from ..expr import lookup
+from ..index import Index, Shape, as_index
+from .builder import Builder
+from .movement import reshaped
+from .registry import lowers
+from .values import Value, put
+
+
+def at_least_1d(x: Value) -> Value:
+    return x if x.rank else reshaped(x, [1])
+
+
+def is_mask(index: Value | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+class Subscript:
+    """`x[indices]` for integer tensors: the shape of the selection, and where in x each of its elements is."""
+
+    def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
+        if any(map(is_mask, indices)):
+            raise Unsupported("how many elements a mask selects depends on its data")
+        self._x = x
+        self._given = {dim: index for dim, index in enumerate(indices) if index is not None}
+        dims, rank = list(self._given), max(index.rank for index in self._given.values())
+        padded = [(as_index(1),) * (rank - index.rank) + index.shape for index in self._given.values()]
+        points = [next((size for size in sizes if size != 1), sizes[0]) for sizes in zip(*padded, strict=True)]
+        # As in NumPy, the points take the place of neighbouring dimensions, and otherwise go first.
+        first = dims[0] if dims[-1] - dims[0] < len(dims) else 0
+        others = [size for dim, size in enumerate(x.shape) if dim not in dims]
+        self.points = slice(first, first + rank)
+        self.shape: Shape = (*others[:first], *points, *others[first:])
+
+    def source(self, index: Sequence[Index]) -> list[Index]:
+        point, others = index[self.points], iter((*index[: self.points.start], *index[self.points.stop :]))
+        return [
+            lookup(self._given[dim].broadcast_at(*point), size, wrap=True) if dim in self._given else next(others)
+            for dim, size in enumerate(self._x.shape)
+        ]
+
+
+def _require_elements(op: Builder, x: Value) -> None:
+    op.require((x.numel > 0) | (Value(op.shape, op.dtype).numel < 1), "elements to select from")
+
+
+@lowers("aten.index.Tensor")
+def index(op: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
+    subscript = Subscript(x, indices)
+    _require_elements(op, x)
+    return op.map(lambda *index: x.at(*subscript.source(index)))
+
+
+@lowers("aten.embedding.default")
+def embedding(op: Builder, weight: Value, indices: Value, *_: Any) -> Value:
+    _require_elements(op, weight)
+    return op.map(lambda *index: weight.at(lookup(indices.at(*index[:-1]), weight.shape[0]), index[-1]))
+
+
+def _read_along(op: Builder, x: Value, dim: int, position: Any) -> Value:
+    _require_elements(op, x)
+    x = at_least_1d(x)
+    dim = x.dim(dim)
+
+    def element(*index: Index) -> Any:
+        index = index or (as_index(0),)
+        return x.at(*put(index, dim, lookup(position(index, index[dim]), x.shape[dim])))
+
+    return op.map(element)
+
+
+@lowers("aten.index_select.default")
+def index_select(op: Builder, x: Value, dim: int, positions: Value) -> Value:
+    return _read_along(op, x, dim, lambda _, along: at_least_1d(positions).at(along))
+
+
+@lowers("aten.gather.default")
+def gather(op: Builder, x: Value, dim: int, positions: Value, sparse_grad: bool) -> Value:
+    return _read_along(op, x, dim, lambda index, _: at_least_1d(positions).at(*index))
