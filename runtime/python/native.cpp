@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "gpu/device.h"
+#include "python/device_fields.h"
 #include "reports/reports.h"
 
 namespace nb = nanobind;
@@ -55,15 +56,18 @@ nb::bytes devices() {
   return to_bytes(report.text());
 }
 
-nb::bytes preview(const nb::bytes& data, size_t device_index) {
-  const Options options = current_options();
+nb::bytes describe_device(const nb::dict& fields) {
+  return to_bytes(report_device(adapt_device(parse_device(fields), current_options()), 0, false).text());
+}
+
+nb::bytes preview(const nb::bytes& data, const nb::dict& fields) {
+  Options options = current_options();
+  options.device_class = nb::cast<std::string>(fields["device_class"]);
   Program program;
-  std::vector<DeviceInfo> found;
   Selection selection;
   raise_unless_ok(program.parse(data.c_str(), data.size()));
-  raise_unless_ok(list_devices(options, found));
   const Preferences preferences{options.plan, split_text(options.prefer, ','), nullptr, {}};
-  raise_unless_ok(select_plan(program, found.at(device_index), preferences, selection));
+  raise_unless_ok(select_plan(program, adapt_device(parse_device(fields), options), preferences, selection));
   return to_bytes(report_selection(selection).text());
 }
 
@@ -104,6 +108,7 @@ NB_MODULE(_native, module) {
   module.def("set_options", set_options);
   module.def("get_options", get_options);
   module.def("devices", devices);
+  module.def("describe_device", describe_device);
   module.def("preview", preview);
   module.def("host_memory", host_memory);
   module.def("statistics", [] { return to_bytes(report_statistics().text()); });

@@ -25,36 +25,6 @@ Json report_limits(const Limits& limits) {
       .set("allocation_bytes", limits.allocation_bytes);
 }
 
-Json report_device(const DeviceInfo& device, size_t index, bool is_selected) {
-  constexpr const char* kTypes[] = {"discrete", "integrated", "other", "software"};
-  Json features = Json::array();
-  for (const format::Feature feature : format::EnumValuesFeature()) {
-    if (device.has(feature)) features.push(format::EnumNameFeature(feature));
-  }
-  Json shapes = Json::array();
-  for (const auto& shape : device.matrix_shapes) shapes.push(Json::array(shape));
-  return Json::object()
-      .set("index", index)
-      .set("name", device.name)
-      .set("selected", is_selected)
-      .set("type", kTypes[static_cast<size_t>(device.type)])
-      .set("device_class", device_class_name(device.device_class))
-      .set("vendor_id", device.vendor_id)
-      .set("device_id", device.device_id)
-      .set("driver_version", device.driver_version)
-      .set("api_version", format_text("%u.%u.%u", device.api >> 22, device.api >> 12 & 0x3ff, device.api & 0xfff))
-      .set("features", features)
-      .set("matrix_shapes", shapes)
-      .set("subgroup_size", device.subgroup_size)
-      .set("min_subgroup_size", device.min_subgroup_size)
-      .set("max_subgroup_size", device.max_subgroup_size)
-      .set("unified_memory", device.unified_memory)
-      .set("timestamps", device.timestamp_period > 0)
-      .set("memory_bytes", device.memory_bytes)
-      .set("limits", report_limits(device.limits))
-      .set("quirks", Json::array(device.quirks));
-}
-
 Json report_time(const CallRecord& call, const DispatchTime& time) {
   const format::Program& program = call.program->root();
   const format::Step& step = *call.plan().steps()->Get(time.step);
@@ -79,6 +49,36 @@ Json report_time(const CallRecord& call, const DispatchTime& time) {
 }
 
 }  // namespace
+
+Json report_device(const DeviceInfo& device, size_t index, bool is_selected) {
+  Json features = Json::array();
+  for (const format::Feature feature : format::EnumValuesFeature()) {
+    if (device.has(feature)) features.push(format::EnumNameFeature(feature));
+  }
+  Json shapes = Json::array();
+  for (const auto& shape : device.matrix_shapes) shapes.push(Json::array(shape));
+  return Json::object()
+      .set("index", index)
+      .set("name", device.name)
+      .set("selected", is_selected)
+      .set("type", kTypeNames[static_cast<size_t>(device.type)])
+      .set("driver", kDriverNames[static_cast<size_t>(device.driver)])
+      .set("device_class", device_class_name(device.device_class))
+      .set("vendor_id", device.vendor_id)
+      .set("device_id", device.device_id)
+      .set("driver_version", device.driver_version)
+      .set("api_version", format_text("%u.%u.%u", device.api >> 22, device.api >> 12 & 0x3ff, device.api & 0xfff))
+      .set("features", features)
+      .set("matrix_shapes", shapes)
+      .set("subgroup_size", device.subgroup_size)
+      .set("min_subgroup_size", device.min_subgroup_size)
+      .set("max_subgroup_size", device.max_subgroup_size)
+      .set("unified_memory", device.unified_memory)
+      .set("timestamps", device.timestamp_period > 0)
+      .set("memory_bytes", device.memory_bytes)
+      .set("limits", report_limits(device.limits))
+      .set("quirks", Json::array(device.quirks));
+}
 
 Error report_devices(const Options& options, Json& report) {
   std::vector<DeviceInfo> devices;

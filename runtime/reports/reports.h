@@ -7,9 +7,14 @@
 
 namespace executorch_vulkan {
 
+// Indexed by DeviceType and by Driver.
+inline constexpr const char* kTypeNames[] = {"discrete", "integrated", "other", "software"};
+inline constexpr const char* kDriverNames[] = {"other", "moltenvk", "radv", "turnip"};
+
 // Every device, marked with the one that `options` select.
 [[nodiscard]] Error report_devices(const Options& options, Json& report);
 
+Json report_device(const DeviceInfo& device, size_t index, bool is_selected);
 Json report_call(const CallRecord& call);
 Json report_selection(const Selection& selection);
 Json report_statistics();

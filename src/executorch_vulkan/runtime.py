@@ -11,7 +11,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -120,6 +120,7 @@ class Device:
     name: str
     selected: bool
     type: str
+    driver: str
     device_class: str
     vendor_id: int
     device_id: int
@@ -142,6 +143,15 @@ def devices() -> list[Device]:
     return [Device(**fields) for fields in _parse(_native().devices())]
 
 
+def describe_device(**fields: Any) -> Device:
+    """How planning would see a device that reports these fields of `Device`. The rest are Vulkan 1.1's guarantees."""
+    device = Device(**_parse(_native().describe_device({"name": "the described device", **fields})))
+    unknown = (fields.keys() - asdict(device).keys()) | (fields.get("limits", {}).keys() - device.limits.keys())
+    if unknown:
+        raise TypeError(f"a device has no field or limit {min(unknown)!r}")
+    return device
+
+
 @dataclass(frozen=True)
 class Selection:
     plan: str
@@ -149,8 +159,8 @@ class Selection:
 
 
 def preview(delegate_data: bytes, device: Device) -> Selection:
-    """What `device` would run of one delegate's data, without loading it."""
-    return Selection(**_parse(_native().preview(bytes(delegate_data), device.index)))
+    """What `device` would run of one delegate's data, without loading it. It need not be on this machine."""
+    return Selection(**_parse(_native().preview(bytes(delegate_data), asdict(device))))
 
 
 @dataclass(frozen=True)

@@ -77,9 +77,8 @@ def to_ptd(weights: Mapping[str, bytes]) -> bytes:
 def load(model: Assembler | bytes, **options: Any) -> Method:
     pte = to_pte(model) if isinstance(model, Assembler) else model
     with runtime.configured(**options):
-        program = Runtime.get().load_program(pte)
-        method = program.load_method("forward")
-    method.program = program  # A method does not keep its file's bytes alive.
+        method = Runtime.get().load_program(pte).load_method("forward")
+    method.file = pte  # A method does not keep its file's bytes alive.
     return method
 
 

@@ -172,3 +172,32 @@ def through_images(values: np.ndarray) -> Assembler:
     add_step("store", target, store, [read(x, 0, size), read(constant), write(scratch)])
     add_step("fetch", "", f"vectors[i] = texelFetch(source, {at}, 0)", [write(y, 0, size), read(scratch)])
     return program
+
+
+def kitchen_sink() -> Vectors:
+    """Every kind of resource. Returns 2 x + 3, except that element 0 counts the calls that its state has seen."""
+    program = Vectors()
+    ones = program.whole(program.buffer(program.bytes, "Constant", np.ones(program.bound, np.float32)))
+    count = program.whole(program.buffer(16, "State", np.zeros(4, np.float32), name="count"))
+    twos, scratch = program.image([2, 2], values=np.full((2, 2, 4), 2, np.float32)), program.image([2, 2, 2])
+    x, y = read(*program.region(0)), program.region(1)
+    source = """#version 450
+    layout(local_size_x = 1) in;
+    layout(binding = 0) uniform sampler2D source;
+    layout(binding = 1, rgba32f) writeonly uniform image3D target;
+    layout(binding = 2) buffer Result { vec4 result; };
+    void main() { result = texelFetch(source, ivec2(1), 0); imageStore(target, ivec3(0), result); }"""
+    fetch = program.pipeline(source, ["SampledImage", "StorageImage", "StorageBuffer"], workgroup=[1, 1, 1])
+    program.run(
+        "fetch", program.dispatch(fetch, [read(twos), write(scratch), update(*program.region(2))], program.constant(1))
+    )
+    doubled = program.compute("c[i] = 2 * a[i] + b[i]", [x, read(*ones), write(*y)], flops=2_000_000)
+    program.step(
+        "double", alternative("half", doubled, features="Float16", guard=program.length), alternative("plain", doubled)
+    )
+    program.run("add", program.compute("c[i] += b[0]", [x, read(*program.region(2)), update(*y)]))
+    program.run("count", program.compute("if (i == 0) c[0] += 1", [x, x, update(*count)]))
+    program.run("report", program.compute("if (i == 0) c[0] = b[0]", [x, read(*count), update(*y)]))
+    program.plan.update(status={"buffer": 0, "offset": 3 * program.bytes, "size": 4}, faults=["never"])
+    program.root["state_key"] = "sink"
+    return program

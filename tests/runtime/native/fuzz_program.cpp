@@ -1,0 +1,72 @@
+// libFuzzer target: everything that reads a program before a driver does. The input is a FlatBuffer, without header.
+#include <executorch/runtime/platform/platform.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "core/checksum.h"
+#include "core/hazards.h"
+#include "core/planner.h"
+#include "core/work.h"
+
+namespace executorch_vulkan {
+namespace {
+
+void discard_log(et_timestamp_t, et_pal_log_level_t, const char*, const char*, size_t, const char*, size_t) {}
+
+void try_call(const Program& program, const Selection& selection, const DeviceInfo& device, int64_t number) {
+  const format::Program& root = program.root();
+  const int64_t elements[2] = {number, -number / 2};
+  std::vector<std::vector<int32_t>> sizes(root.inputs()->size());
+  std::vector<SizeInput> inputs;
+  for (const format::Argument* argument : *root.inputs()) {
+    std::vector<int32_t>& shape = sizes[inputs.size()];
+    if (argument->kind() == format::ArgumentKind::Tensor) {
+      for (const uint32_t bound : *argument->upper_bounds())
+        shape.push_back(static_cast<int32_t>(std::min<uint64_t>(bound, number)));
+    }
+    inputs.push_back({shape.data(), elements, 2, number});
+  }
+  std::vector<int64_t> slots;
+  if (program.sizes().evaluate(inputs, slots) != Error::Ok) return;
+  for (uint32_t slot = 0; slot < slots.size(); ++slot) {
+    const Interval bounds = program.sizes().bounds(slot);
+    if (slots[slot] < bounds.low || slots[slot] > bounds.high) std::abort();  // A needed pipeline might not exist.
+  }
+  Choice choice;
+  if (choose(selection, device.limits, slots, choice) != Error::Ok) return;
+  HazardTracker hazards;
+  for (const Launch& launch : choice.launches) {
+    const format::Dispatch& dispatch = *selection.dispatches[launch.dispatch];
+    hazards.add(*selection.plan, *root.pipelines()->Get(dispatch.pipeline()), dispatch);
+    if (!(launch_work(program, dispatch, launch) >= 0)) std::abort();
+  }
+}
+
+}  // namespace
+}  // namespace executorch_vulkan
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  using namespace executorch_vulkan;
+  [[maybe_unused]] static const bool is_quiet =
+      executorch::runtime::register_pal(executorch::runtime::PalImpl::create(discard_log, __FILE__));
+  const ProgramHeader header{{'V', 'K', 'A', 'T'}, kFormatVersion, size, checksum(data, size), 0};
+  std::vector<uint8_t> bytes(sizeof header + size);
+  std::memcpy(bytes.data(), &header, sizeof header);
+  std::copy_n(data, size, bytes.begin() + sizeof header);
+  Program program;
+  if (program.parse(bytes.data(), bytes.size()) != Error::Ok) return 0;
+
+  DeviceInfo capable;
+  capable.features = format::Feature::ANY;
+  capable.matrix_shapes = {{16, 16, 16}};
+  capable.min_subgroup_size = capable.max_subgroup_size = 32;
+  capable.device_class = format::DeviceClass::Desktop;
+  for (const DeviceInfo& device : {DeviceInfo(), capable}) {
+    Selection selection;
+    if (select_plan(program, device, {}, selection) != Error::Ok) continue;
+    for (const int64_t number : {int64_t{0}, int64_t{1}, int64_t{77}, int64_t{-3}, INT64_MAX})
+      try_call(program, selection, device, number);
+  }
+  return 0;
+}

@@ -1,0 +1,120 @@
+"""A driver that fails, hangs or has awkward memory, imitated by native/faulty_loader.cpp."""
+
+import ctypes
+import gc
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from executorch_vulkan import runner, runtime
+from tests.runtime import programs
+from tests.runtime.container import call_failure, load, load_failure, to_pte
+from tests.runtime.native_build import LIBRARY_SUFFIX, build_test_program
+
+VK_TIMEOUT, VK_ERROR_OUT_OF_DEVICE_MEMORY, VK_ERROR_DEVICE_LOST = 2, -2, -4
+ALWAYS = -1
+DISCRETE, UNIFIED = 1, 2
+ONE = torch.ones(1)
+
+
+@pytest.fixture(scope="module")
+def library():
+    return build_test_program("plain", "faulty_loader") / f"libfaulty_loader{LIBRARY_SUFFIX}"
+
+
+@pytest.fixture
+def driver(library, tmp_path):
+    """A copy of the library for this test alone, with its own instance and device."""
+    path = shutil.copy(library, tmp_path)
+    controls = ctypes.CDLL(path)
+    with runtime.configured(loader=path):
+        yield controls
+        controls.faulty_fail(b"", 0, 0)
+        assert load(programs.doubler()).execute([ONE])[0].item() == 2
+    gc.collect()
+    assert controls.faulty_live_objects() == 0
+
+
+def test_a_refused_pipeline_falls_to_the_next_alternative(driver):
+    driver.faulty_refuse_pipelines(7)
+    program = programs.choices({"name": "refused", "pipeline": {"specialization": [7]}}, {"name": "second"})
+    program.run("after it in the batch", program.scaled(10, 1, 1))
+    assert load(program).execute([ONE])[0].item() == 20
+    assert runtime.last_call().alternatives == ["second", "plain"]
+
+
+def test_a_refused_pipeline_falls_to_the_next_plan(driver):
+    driver.faulty_refuse_pipelines(7)
+    program = programs.two_plans({"specialization": [7]})
+    assert load(program, device_class="mobile_texture").execute([ONE])[0].item() == 3
+    assert "step scale needs a pipeline that the driver failed to create" in load_failure(program, plan="textures")
+
+
+def test_too_little_memory(driver):
+    driver.faulty_fail(b"vkAllocateMemory", ALWAYS, VK_ERROR_OUT_OF_DEVICE_MEMORY)
+    assert "too little memory" in load_failure(programs.doubler())
+
+
+def test_a_lost_device_fails_its_models_but_not_later_ones(driver):
+    method, bystander = load(programs.doubler()), load(programs.doubler())
+    driver.faulty_fail(b"vkQueueSubmit", 1, VK_ERROR_DEVICE_LOST)
+    assert "VK_ERROR_DEVICE_LOST" in call_failure(method, ONE)
+    assert "was lost: load the model again" in call_failure(bystander, ONE)
+
+
+def test_memory_outlives_a_model_whose_fence_never_signals(driver, baseline):
+    method = load(programs.doubler(), timeout_ms=5000)
+    driver.faulty_fail(b"vkWaitForFences", ALWAYS, VK_TIMEOUT)
+    assert "did not finish within 5000 ms" in call_failure(method, ONE)
+    assert "has still not finished" in call_failure(method, ONE)
+    del method
+    gc.collect()
+    assert runtime.statistics()["scratch_bytes"] > baseline["scratch_bytes"]
+    driver.faulty_fail(b"", 0, 0)
+    load(programs.doubler())
+    assert runtime.statistics()["scratch_bytes"] == baseline["scratch_bytes"]
+
+
+def test_a_fence_that_never_signals_fails_a_load(driver):
+    driver.faulty_fail(b"vkWaitForFences", ALWAYS, VK_TIMEOUT)
+    assert "did not finish" in load_failure(programs.weighted(np.ones(4)))
+
+
+@pytest.mark.parametrize(("hardware", "staging"), [(DISCRETE, False), (UNIFIED, False), (UNIFIED, True)])
+def test_memory_that_is_not_coherent(driver, hardware, staging):
+    driver.faulty_imitate(hardware)
+    method = load(to_pte(programs.kitchen_sink(), planned=False), staging=staging, poison=True)
+    for calls, x in enumerate([torch.empty(5), torch.empty(1000), runtime.host_tensor([70], torch.float32)[3:]], 1):
+        y = method.execute([x.copy_(torch.randint(99, x.shape))])[0]
+        assert y.tolist() == [calls, *(2 * x[1:] + 3).tolist()]
+
+
+def test_a_discrete_gpu_reads_back_through_cached_memory(driver):
+    driver.faulty_imitate(DISCRETE)
+    method = load(programs.doubler())
+    assert method.execute([ONE])[0].item() == 2
+    local, uncached, cached = (driver.faulty_allocations(memory_type) for memory_type in range(3))
+    assert (local, uncached, cached) == (1, 2, 1), "scratch; uniforms and inputs; outputs"
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "cause"),
+    [
+        ({}, {"loader": "/missing/libvulkan.so"}, "no Vulkan loader was found"),
+        ({"VK_DRIVER_FILES": "/missing.json", "VK_ICD_FILENAMES": "/missing.json"}, {}, "no Vulkan driver was found"),
+        ({"VK_LAYER_PATH": "/missing"}, {"validate": True}, "install the Vulkan validation layers"),
+        ({}, {"device": "abacus"}, "no Vulkan device matches 'abacus'; the devices are 0: "),
+    ],
+)
+def test_a_missing_part_of_vulkan_is_named(monkeypatch, variables, options, cause):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(runner.RunnerError, match=cause):
+        runner.run(to_pte(programs.doubler()), **options)
+
+
+def test_the_process_recovers_from_a_missing_loader():
+    assert "no Vulkan loader" in load_failure(programs.doubler(), loader="/missing/libvulkan.so")
+    assert load(programs.doubler()).execute([ONE])[0].item() == 2

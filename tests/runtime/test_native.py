@@ -1,0 +1,78 @@
+"""The scenarios of native/stress.cpp, under sanitizers where they apply, and the fuzzer."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.runtime import programs
+from tests.runtime.native_build import build_test_program, run
+
+pytestmark = pytest.mark.slow
+
+SANITIZERS = {
+    "plain": "",
+    "address": "-g1 -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS",
+    "thread": "-g1 -fsanitize=thread",
+}
+HEADER_BYTES = 32
+
+
+@pytest.fixture
+def stress(tmp_path):
+    program = programs.kitchen_sink()
+    for name, data in {"program": program.assemble(), **program.weights}.items():
+        (tmp_path / name).write_bytes(data)
+
+    def run_scenario(sanitizer, scenario):
+        folder = build_test_program(sanitizer, "stress", SANITIZERS[sanitizer])
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("EXECUTORCH_VULKAN_")}
+        # The driver synchronises its own threads in ways that ThreadSanitizer cannot see.
+        environment["TSAN_OPTIONS"] = "ignore_noninstrumented_modules=1 halt_on_error=1"
+        environment["VK_LOADER_DISABLE_DYNAMIC_LIBRARY_UNLOADING"] = "1"  # or a driver's globals look leaked
+        return run([folder / "stress", scenario, tmp_path], env=environment)
+
+    return run_scenario
+
+
+def test_each_vulkan_call_can_fail_without_a_leak(stress):
+    outcomes = set(stress("address", "fail_each_call").splitlines())
+    reported = (
+        "CreateInstance CreateDevice AllocateMemory CreateImageView MapMemory FlushMappedMemoryRanges QueueSubmit"
+    )
+    assert outcomes >= {f"vk{name} reported" for name in [*reported.split(), "WaitForFences", "GetQueryPoolResults"]}
+    assert outcomes >= {"vkCreatePipelineCache survived", "vkCreateComputePipelines survived"}
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "scenario"),
+    [
+        ("thread", "use_threads"),
+        ("address", "use_threads"),
+        ("address", "use_backend_options"),
+        ("address", "refuse_arguments"),
+        ("address", "mutate"),
+        ("address", "exit_while_loaded"),
+        ("plain", "count_allocations"),
+    ],
+)
+def test_scenario(stress, sanitizer, scenario):
+    assert stress(sanitizer, scenario) == "passed\n"
+
+
+@pytest.mark.skipif(shutil.which("clang++") is None, reason="libFuzzer needs Clang")
+def test_the_fuzzer_finds_nothing(tmp_path):
+    """Set FUZZ_SECONDS for a long run."""
+    flags = "-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all"
+    folder = build_test_program("fuzzer", "fuzz_program", flags, "clang++")
+    matrix = {"name": "matrix", "matrix_shape": [16, 16, 16], "shorter_than": 9, "pipeline": {"subgroup_size": 32}}
+    for index, program in enumerate(
+        [programs.kitchen_sink(), programs.with_integers(), programs.two_plans(), programs.choices(matrix)]
+    ):
+        for shader in program.root["shaders"]:
+            shader["spirv"] = shader["spirv"][:7]  # so that mutations land on what the runtime reads
+        (tmp_path / f"seed{index}").write_bytes(program.assemble()[HEADER_BYTES:])
+    seconds = os.environ.get("FUZZ_SECONDS")
+    length = "-runs=100000" if seconds is None else f"-max_total_time={seconds}"
+    run([folder / "fuzz_program", "-seed=1", length, "-timeout=20", f"-artifact_prefix={folder}/", tmp_path])
+    assert len(list(tmp_path.iterdir())) > 100, "it found few new paths, so the seeds cannot be valid"
