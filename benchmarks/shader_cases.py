@@ -22,9 +22,14 @@ class Case:
     inputs: tuple[Shape, ...]
     flops: int = 0  # if 0, the case is judged by the bytes that it must read and write
     options: dict[str, Any] = field(default_factory=dict)
-    # If set, only steps that hold one of these operators are timed, and not those that convert the arguments.
-    operators: tuple[str, ...] = ()
+    operators: tuple[str, ...] = ()  # if set, only the steps that hold one of these are timed
     precisions: tuple[str, ...] = ("fp32", "fp16")
+
+    def counts(self, step_operators: list[str]) -> bool:
+        """Converting an argument from or to the host's layout is not the kernel's time."""
+        if step_operators == ["copy"]:
+            return False
+        return not self.operators or any(name in operator for name in self.operators for operator in step_operators)
 
 
 class Function(nn.Module):
@@ -45,10 +50,10 @@ def activation_shape(large: bool) -> Shape:
     return (1, 512, 240, 256) if large else (1, 64, 96, 128)
 
 
-def ceiling(large: bool) -> Case:
+def ceiling(large: bool) -> Iterator[Case]:
     """The plainest pass over memory, against which the other cases' bandwidth is stated."""
     shape = (prod(activation_shape(large)),)
-    return function_case("negate", torch.neg, shape, operators=("neg",), precisions=("fp32",))
+    yield function_case("negate", torch.neg, shape, precisions=("fp32",))
 
 
 def movement(large: bool) -> Iterator[Case]:
@@ -87,9 +92,9 @@ def reduction(large: bool) -> Iterator[Case]:
 def gemm(large: bool) -> Iterator[Case]:
     side, wide = (2048, 4096) if large else (256, 1024)
     square = (side, side)
-    yield function_case(f"matmul {side}^3", torch.matmul, square, square, flops=2 * side**3, operators=("mm",))
-    yield Case(f"linear {side}^3", lambda: nn.Linear(side, side), (square,), 2 * side**3, operators=("linear", "mm"))
-    yield Case(f"matrix-vector {wide}^2", lambda: nn.Linear(wide, wide), ((1, wide),), operators=("linear", "mm"))
+    yield function_case(f"matmul {side}^3", torch.matmul, square, square, flops=2 * side**3)
+    yield Case(f"linear {side}^3", lambda: nn.Linear(side, side), (square,), 2 * side**3)
+    yield Case(f"matrix-vector {wide}^2", lambda: nn.Linear(wide, wide), ((1, wide),))
 
 
 def convolution(large: bool) -> Iterator[Case]:
@@ -114,7 +119,6 @@ def convolution(large: bool) -> Iterator[Case]:
             lambda: nn.Conv2d(cin, cout, window, stride, padding, groups=groups),
             ((1, cin, side, side),),
             flops if groups == 1 else 0,
-            operators=("conv",),
         )
 
     return (case(name, *numbers) for name, numbers in kinds.items())
@@ -130,7 +134,12 @@ def attention(large: bool) -> Iterator[Case]:
     }.items():
         shapes = [(1, heads, length, width) for length in (queries, keys, keys)]
         flops = 4 * heads * queries * keys * width if queries > 1 else 0
-        yield function_case(name, F.scaled_dot_product_attention, *shapes, flops=flops, operators=("attention",))
+        yield function_case(name, F.scaled_dot_product_attention, *shapes, flops=flops)
 
 
 FAMILIES = {family.__name__: family for family in (movement, elementwise, reduction, gemm, convolution, attention)}
+CEILING = ceiling.__name__
+
+
+def cases(family: str, large: bool) -> Iterator[Case]:
+    return (ceiling if family == CEILING else FAMILIES[family])(large)

@@ -1,20 +1,20 @@
 """Single kernels: GPU time from timestamps, and the share of a ceiling that is measured in the same run."""
 
-import os
 from argparse import Namespace
 from itertools import groupby
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from benchmarks import shader_cases
 from benchmarks.engines import vulkan
+from benchmarks.engines.torch_precision import DTYPES, cast
 from benchmarks.isolation import Failure, in_fresh_process, progress, side_by_side
 from benchmarks.results import OK, Chart, Results, Row, relative_error, verdict
 from executorch_vulkan import runner
+from executorch_vulkan.cli.profile import median_dispatches
 
-PROFILED_CALLS = 7
+RUNS = 3  # the runner reports the timestamps of its last call only
 COLUMNS = {
     "family": "family",
     "case": "case",
@@ -56,11 +56,13 @@ def run(options: Namespace, scratch: Path) -> Results:
         progress(f"timing {family}")
         for job in group:
             row = dict(zip(("family", "case", "precision"), job, strict=True))
-            rows.append(row | ({"status": failures[job].reason} if job in failures else _time(job, folders[job], large)))
+            rows.append(
+                row | ({"status": failures[job].reason} if job in failures else _time(job, folders[job], large))
+            )
     _add_shares(rows)
     notes = [
-        f"{options.size.capitalize()} sizes; the median of {PROFILED_CALLS} calls. GB/s counts each operand and result "
-        "once, at the case's precision.",
+        f"{options.size.capitalize()} sizes; the median of {RUNS} warmed-up processes. "
+        "GB/s counts each operand and result once, at the case's precision.",
         "The ceiling for GB/s is the first row. For TFLOP/s it is the fastest row of the same precision.",
     ]
     failed = any(row["status"] != OK for row in rows)
@@ -69,10 +71,10 @@ def run(options: Namespace, scratch: Path) -> Results:
 
 def _build(job: Job, large: bool) -> tuple[shader_cases.Case, torch.nn.Module, tuple[torch.Tensor, ...]]:
     """Seeded, so that converting and timing need not pass large tensors through files."""
-    family, name, _ = job
+    family, name, precision = job
     case = next(case for case in shader_cases.cases(family, large) if case.name == name)
     torch.manual_seed(0)
-    return case, case.build().eval(), tuple(torch.randn(shape) for shape in case.inputs)
+    return case, case.build().eval().to(DTYPES[precision]), cast(map(torch.randn, case.inputs), precision)
 
 
 @torch.no_grad()
@@ -92,31 +94,32 @@ def _prepare(folders: dict[Job, Path], large: bool) -> dict[Job, Failure]:
 def _time(job: Job, folder: Path, large: bool) -> Row:
     precision = job[2]
     case, module, inputs = _build(job, large)
-    expected = module(*inputs)
+    expected = module.float()(*cast(inputs, "fp32"))
     expected = list(expected) if isinstance(expected, tuple) else [expected]
     try:
-        result = runner.run(folder / "model.pte", [inputs], repeat=PROFILED_CALLS, profile=True)
+        result = runner.run(folder / "model.pte", [inputs], warmup=2, repeat=1, profile=True)
+        more = [runner.run(folder / "model.pte", [inputs], warmup=2, repeat=1, profile=True) for _ in range(RUNS - 1)]
     except runner.RunnerError as error:
         return {"status": str(error)}
     error = max(relative_error(a.numpy(), e.numpy()) for a, e in zip(result.outputs[0], expected, strict=True))
     if (status := verdict(error, precision)) != OK:
         return {"status": status, "error": error}
 
-    ((delegate,),) = result.delegate_calls
-    times = [time for time in delegate.times if case.counts(time.operators)]
-    microseconds = sum(time.duration_us for time in times)
+    dispatches = median_dispatches([each.delegate_calls[0] for each in (result, *more)])
+    counted = [dispatch for dispatch in dispatches if case.counts(dispatch["operators"])]
+    microseconds = sum(dispatch["duration_us"] for dispatch in counted)
     if not microseconds:
-        return {"status": "no timestamps" if not delegate.times else "no step holds the operator", "error": error}
+        return {"status": "no step holds the operator" if dispatches else "no timestamps", "error": error}
     elements = sum(tensor.numel() for tensor in (*inputs, *module.parameters(), *expected))
     row = {
         "status": OK,
-        "kernels": ", ".join(dict.fromkeys(time.alternative for time in times)),
+        "kernels": ", ".join(dict.fromkeys(dispatch["alternative"] for dispatch in counted)),
         "microseconds": microseconds,
         "error": error,
     }
     if case.flops:
         return row | {"teraflops": case.flops / microseconds / 1e6}
-    return row | {"gigabytes_a_second": elements * (2 if precision == "fp16" else 4) / microseconds / 1e3}
+    return row | {"gigabytes_a_second": elements * DTYPES[precision].itemsize / microseconds / 1e3}
 
 
 def _add_shares(rows: list[Row]) -> None:

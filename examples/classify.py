@@ -1,9 +1,11 @@
 """Classify a photo with a pretrained ResNet-50, wholly on Vulkan, through the stock ExecuTorch runtime."""
 
 import argparse
+import logging
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.resources import files
@@ -77,6 +79,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev demo", description=__doc__)
     parser.add_argument("--image", type=Path, help="a photo; by default one that scikit-learn ships")
     photo = parser.parse_args().image
+    # The libraries' notices (about CUDA, deprecations and retries) would bury the progress lines.
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore", FutureWarning)
     if photo is None:
         photo = Path(str(files("sklearn") / "datasets/images/china.jpg"))
         print("Photo: scikit-learn's china.jpg, by danielbuechele, CC BY 2.0")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from executorch_vulkan.cli.errors import FAILURE, CommandError
-from executorch_vulkan.cli.output import Outcome, printable
+from executorch_vulkan.cli.output import Outcome, printable, quiet_imports
 
 COMMANDS = {
     "export": "lower a saved exported program (.pt2) to a .pte",
@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.parse_args(argv[:1])  # prints the help or the error, and exits
 
     # Only the chosen command is imported, since some take seconds to.
-    command = importlib.import_module(f"{__name__}.{argv[0]}")
+    with quiet_imports():
+        command = importlib.import_module(f"{__name__}.{argv[0]}")
     subparser = subparsers[argv[0]]
     subparser.epilog = _EXIT_CODES
     subparser.add_argument("--json", action="store_true", help="print one JSON object instead of text")

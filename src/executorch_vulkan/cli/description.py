@@ -56,6 +56,7 @@ def _plan(program: Json, plan: Json) -> Json:
         _step(program, step) | {"reads_from": sources}
         for step, sources in zip(plan["steps"], _data_sources(program, plan), strict=True)
     ]
+    tensors = [_tensor(plan, tensor) for tensor in plan.get("tensors") or []]
     features = [[set(alternative["features"]) for alternative in step["alternatives"]] for step in steps]
     required = set().union(*(set.intersection(*choices) for choices in features))
     return {
@@ -66,8 +67,20 @@ def _plan(program: Json, plan: Json) -> Json:
         "required_features": sorted(required),
         "optional_features": sorted(set().union(*(used for choices in features for used in choices)) - required),
         "steps": steps,
-        "tensors": [_tensor(plan, tensor) for tensor in plan.get("tensors") or []],
+        "tensors": tensors,
+        "peak_live_bytes": _peak_live_bytes(tensors),
     }
+
+
+def _peak_live_bytes(tensors: list[Json]) -> int:
+    """The largest set of scratch tensors live at once. Those at one address, as after an update in place, are one."""
+    live: dict[int, dict[tuple[str, int], int]] = {}
+    for tensor in tensors:
+        if tensor["lifetime"] == "scratch":
+            for step in range(tensor["first_step"], tensor["last_step"] + 1):
+                sizes, address = live.setdefault(step, {}), (tensor["resource"], tensor["offset"])
+                sizes[address] = max(sizes.get(address, 0), tensor["size"])
+    return max((sum(sizes.values()) for sizes in live.values()), default=0)
 
 
 def _step(program: Json, step: Json) -> Json:

@@ -6,7 +6,7 @@ from typing import Any
 
 from executorch_vulkan import runtime
 from executorch_vulkan.cli.arguments import add_device, add_model
-from executorch_vulkan.cli.output import Outcome, byte_size
+from executorch_vulkan.cli.output import Outcome, byte_size, quiet_imports
 from executorch_vulkan.cli.targets import Target, open_target
 from executorch_vulkan.runner import RunnerError
 
@@ -33,7 +33,8 @@ def _default_plan(device: runtime.Device) -> dict[str, Any]:
 
 def _model_plans(arguments: argparse.Namespace, target: Target, devices: list[runtime.Device]) -> list[dict[str, Any]]:
     """By running the model, since a plan whose pipelines fail gives way to the next."""
-    from executorch_vulkan.cli.jobs import make_job
+    with quiet_imports():
+        from executorch_vulkan.cli.jobs import make_job
 
     job = make_job(arguments)
 

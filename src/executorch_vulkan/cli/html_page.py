@@ -33,7 +33,6 @@ class Block:
 class Timeline:
     blocks: list[Block]
     total_bytes: int
-    peak_live_bytes: int
     ticks: list[tuple[int, float]]  # step, x
 
 
@@ -97,15 +96,12 @@ def draw_timeline(plan: Json) -> Timeline | None:
         total += extent
 
     per_step, per_byte = TIMELINE_WIDTH / step_count, TIMELINE_HEIGHT / total
-    live = [0] * step_count
     blocks = []
     for tensor in tensors:
         # Inputs are live before the first step, and outputs after the last.
         first, last = (min(max(tensor[key], 0), step_count - 1) for key in ("first_step", "last_step"))
-        for step in range(first, last + 1):
-            live[step] += tensor["size"]
         top = total - bases[tensor["resource"]] - tensor["offset"] - tensor["size"]
         box = (first * per_step, top * per_byte, (last - first + 1) * per_step, tensor["size"] * per_byte)
         blocks.append(Block(tensor, *(round(value, 2) for value in box)))
     ticks = [(step, round((step + 0.5) * per_step, 2)) for step in range(0, step_count, -(-step_count // 20))]
-    return Timeline(blocks, total, max(live), ticks)
+    return Timeline(blocks, total, ticks)

@@ -1,5 +1,7 @@
 """What a command returns, and helpers for its text and its files."""
 
+import logging
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -58,3 +60,14 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def quiet_imports() -> Iterator[None]:
+    """Importing ExecuTorch's exporter warns of torchao's CUDA libraries and of torch's own deprecations."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # raised later, whenever it copies a graph

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import sys
 import tempfile
 import uuid
@@ -20,6 +21,7 @@ from executorch_vulkan.cli.errors import CommandError, UsageError
 from executorch_vulkan.cli.output import printable, writing
 
 PHONE_FOLDER = "/data/local/tmp"  # the one place where adb's user may write and execute
+_EXECUTORCH_CHATTER = re.compile(r"[DI] [\d:.]+ executorch:")  # its debug and info lines
 Options = Mapping[str, runtime.OptionValue]
 
 
@@ -189,6 +191,7 @@ def _runtime_options(arguments: argparse.Namespace) -> Options:
 
 
 def _relay_log(result: runner.Result) -> runner.Result:
-    for message in filter(None, [result.log.strip(), *result.report["validation_messages"]]):
+    warnings = [line for line in result.log.splitlines() if not _EXECUTORCH_CHATTER.match(line)]
+    for message in [*warnings, *result.report["validation_messages"]]:
         print(printable(message), file=sys.stderr)
     return result

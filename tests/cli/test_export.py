@@ -1,0 +1,76 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from executorch_vulkan.backend.options import Options
+
+
+class Wave(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(32, 16)
+
+    def forward(self, x):
+        return self.linear(x).sin()
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("saved")
+    module, x = Wave().eval(), torch.randn(2, 32)
+    torch.export.save(torch.export.export(module, (x,)), folder / "wave.pt2")
+    np.save(folder / "x.npy", x.numpy())
+    return folder / "wave.pt2", folder / "x.npy", module(x).detach().numpy()
+
+
+def test_every_option_is_a_flag(command):
+    text = command("export", "--help").out
+    for option in dataclasses.fields(Options):
+        assert "--" + option.name.replace("_", "-") in text
+
+
+def test_the_options_reach_the_compiler(command, saved, tmp_path):
+    pt2, x, expected = saved
+    flags = ["--no-fuse", "--storage-type-override", "TEXTURE_3D", "--texture-limits", 64, 64, 64]
+    assert "0 on the CPU" in command("export", pt2, "--require-whole", *flags).out
+    pte = pt2.with_suffix(".pte")
+    (plan,) = command("inspect", pte, "--json").json["methods"][0]["partitions"][0]["plans"]
+    assert plan["name"] == "texture_3d"
+    assert ["aten.sin.default"] in [step["operators"] for step in plan["steps"]]
+    command("run", pte, x, "-o", tmp_path / "y.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, atol=1e-4)
+
+
+def test_external_weights(command, saved, tmp_path):
+    pt2, x, expected = saved
+    pte = tmp_path / "wave.pte"
+    files = command("export", pt2, "-o", pte, "--external-constants-max-data-bytes", 1 << 20, "--json").json[
+        "data_files"
+    ]
+    assert files
+    assert ".ptd" in command("run", pte, x, expect=1).err
+    command("run", pte, x, *(f"--data={file}" for file in files), "-o", tmp_path / "y.npy")
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, atol=1e-4)
+
+
+def test_it_reports_what_stays_on_the_cpu(command, saved, tmp_path):
+    flags = [saved[0], "-o", tmp_path / "wave.pte", "--operator-blocklist", "aten.sin.default"]
+    assert "aten::sin" in command("export", *flags, "--require-whole", expect=1).err
+    assert not (tmp_path / "wave.pte").exists()
+    (declined,) = command("export", *flags, "--json").json["declined"]
+    assert declined["reason"] == "in operator_blocklist"
+
+
+def test_wrong_arguments(command, saved, tmp_path):
+    pt2, x, _ = saved
+    assert "did you mean 'buffer'" in command("export", pt2, "--storage-type-override", "bufer", expect=2).err
+    assert "not a .pt2" in command("export", x, expect=2).err
+    assert "no such file" in command("export", tmp_path / "absent.pt2", expect=2).err
+    assert "overwrite" in command("export", pt2, "-o", pt2, expect=2).err
+
+
+def test_without_glslang_it_says_how_to_install_it(command, saved, tmp_path, monkeypatch):
+    monkeypatch.setenv("EXECUTORCH_VULKAN_GLSLANG", str(tmp_path / "absent"))
+    assert "Install it with" in command("export", saved[0], "-o", tmp_path / "wave.pte", expect=1).err
