@@ -9,9 +9,10 @@
 // Set by a hook that has met an index out of range.
 bool faulted = false;
 
-// A grid has a second axis only because one may hold no more than 65535 workgroups.
+// One axis may hold no more than 65535 workgroups, so a longer grid has rows of 4096. Not reading
+// gl_NumWorkGroups lets the runtime cut a long dispatch into several.
 int workgroup_index() {
-  return int(gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x);
+  return int(gl_WorkGroupID.y * 4096u + gl_WorkGroupID.x);
 }
 
 #define INVOCATION_INDEX (workgroup_index() * int(gl_WorkGroupSize.x) + int(gl_LocalInvocationID.x))
@@ -39,4 +40,9 @@ int multiply_high(int value, int reciprocal) {
   uint high, low;
   umulExtended(uint(value), uint(reciprocal), high, low);
   return int(high);
+}
+
+// sum + b * a as sixteen fused multiply-adds.
+vec4 multiply_add(mat4 b, vec4 a, vec4 sum) {
+  return fma(b[3], a.wwww, fma(b[2], a.zzzz, fma(b[1], a.yyyy, fma(b[0], a.xxxx, sum))));
 }

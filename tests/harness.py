@@ -179,3 +179,22 @@ def check(
             chosen = {name for call in lowered.calls for name in call.alternatives}
             assert chosen.issuperset(run.get("prefer", ())), f"{run['prefer']} did not run; {chosen} did"
     return results[0]
+
+
+def check_every_alternative(model, *calls, tolerance=1e-4, **settings):
+    """`check`, then again with each alternative that the device can run, and on the floor. Returns those names."""
+    calls = calls * 2 if len(calls) == 1 else calls
+    expected, ran = eager(model, calls), set()
+    for variant in settings.pop("variants", BOTH_STORAGES):
+        lowered = check(model, *calls, variants=[variant], tolerance=tolerance, runs=[{"floor": True}], **settings)
+        names = {alternative["name"] for step in lowered.steps for alternative in step["alternatives"]}
+        done = {name for call in lowered.calls for name in call.alternatives}
+        for name in sorted(names):
+            if name not in done:
+                try:
+                    assert_calls_close(lowered.run(calls, prefer=[name]), expected, tolerance)
+                except AssertionError as error:
+                    raise AssertionError(f"with {variant}, preferring {name}: {error}") from None
+                done.update(name for call in lowered.calls for name in call.alternatives)
+        ran |= done
+    return ran

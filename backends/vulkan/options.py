@@ -126,6 +126,10 @@ class Options:
     def from_bytes(cls, data: bytes) -> Options:
         return cls.parse(json.loads(data))
 
+    def is_half(self, module: str) -> bool:
+        """Whether force_fp16 applies to the module with this path."""
+        return self.force_fp16 and not any(f"{module}.".startswith(f"{path}.") for path in self.fp32_modules)
+
     def texture_extents(self, dimensions: int) -> tuple[int, ...]:
         floor = (FLOOR_TEXTURE_2D,) * 2 if dimensions == 2 else (FLOOR_TEXTURE_3D,) * 3
         limits = self.texture_limits[:dimensions] if self.texture_limits else floor

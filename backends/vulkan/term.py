@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 if TYPE_CHECKING:
     from .index import Axis, Index
@@ -14,7 +14,7 @@ T = TypeVar("T", bound="Term")
 
 
 class _Interned(type):
-    _instances: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+    _instances: ClassVar[weakref.WeakValueDictionary[Hashable, Any]] = weakref.WeakValueDictionary()
 
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, cls.identity(*fields))  # type: ignore[attr-defined]

@@ -75,6 +75,17 @@ class Accessor:
             return fetched
         return self._decode({1: "{}.x", 2: "join_halves({})", 4: "ivec4({})", 8: "{}"}[dtype.itemsize].format(fetched))
 
+    def read_bits(self, texel: str) -> str:
+        """A buffer's texel as it is stored."""
+        self.reads = True
+        return self._places([texel])[0]
+
+    def read_bytes(self, texel: Sequence[str]) -> str:
+        """A texel of a one-byte dtype as its word, from either storage."""
+        self.reads = True
+        (place,) = self._places(texel)
+        return place if self.layout.is_buffer else f"texelFetch({self.name}, {place}, 0).x"
+
     def write_texel(self, texel: Sequence[str], quad: str) -> list[str]:
         self.writes = True
         dtype, places = self.layout.dtype, self._places(texel)

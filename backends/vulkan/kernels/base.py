@@ -10,7 +10,7 @@ from ..codegen.emitter import Run
 from ..codegen.primitives import QUAD_TYPES
 from ..codegen.shader import Shader
 from ..expr import FLOAT, Const, Expr
-from ..index import Axis, Index, IndexLike, Shape, as_index, ceil_div, extents, maximum, new_axis, product, unflatten
+from ..index import Axis, Index, IndexLike, Shape, as_index, ceil_div, extents, minimum, new_axis, product, unflatten
 from ..ir import Call, Tensor
 from ..term import substitute
 
@@ -18,6 +18,7 @@ from ..term import substitute
 DESKTOP, MOBILE_TEXTURE, MOBILE_BUFFER, SOFTWARE = "Desktop", "MobileTexture", "MobileBuffer", "Software"
 EVERY_CLASS = (DESKTOP, MOBILE_TEXTURE, MOBILE_BUFFER, SOFTWARE)
 _MOST_WORKGROUPS = 65535  # along one axis of a grid
+_GRID_ROW = 4096  # as in workgroup_index()
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,7 @@ class Dispatch:
     def grid(self) -> Shape:
         if self.workgroups.high <= _MOST_WORKGROUPS:
             return self.workgroups, as_index(1), as_index(1)
-        rows = ceil_div(self.workgroups, _MOST_WORKGROUPS)
-        return ceil_div(self.workgroups, maximum(rows, 1)), rows, as_index(1)
+        return minimum(self.workgroups, _GRID_ROW), ceil_div(self.workgroups, _GRID_ROW), as_index(1)
 
 
 @dataclass(frozen=True)

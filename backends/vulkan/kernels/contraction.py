@@ -1,19 +1,53 @@
-"""Matrix products and convolutions."""
+"""Matrix products and convolutions: one loop nest, and a shader for each kind of device and shape."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..codegen.emitter import ZERO
+import torch
+
+from ..access import loads_whole_texels, vector_dimension
+from ..codegen.emitter import ZERO, Emitter, Run
+from ..codegen.glslang import knows_extension
 from ..codegen.shader import Context, Shader
-from ..index import Axis, ceil_div, extents, product
-from ..ir import Call
-from .base import Alternative, Counter, Dispatch, load_hook, store_hook
+from ..expr import FLOAT, Choose, Expr, Load
+from ..index import Axis, Index, as_index, ceil_div, indices, new_axis
+from ..ir import Call, Store
+from ..term import substitute
+from .base import (
+    DESKTOP,
+    EVERY_CLASS,
+    MOBILE_BUFFER,
+    MOBILE_TEXTURE,
+    SOFTWARE,
+    Alternative,
+    Counter,
+    Dispatch,
+    axes_by_name,
+    bind,
+    load_hook,
+    power_of_two_above,
+    signature,
+    store_hook,
+    texel_store_hook,
+)
+from .contraction_tiles import FP32, MATRIX, Family, Tiling, ranked_tilings
+from .integer_product import integer_alternatives
+
+_PHONES = (MOBILE_TEXTURE, MOBILE_BUFFER)
+_MOST_VECTOR_ROWS = 8
+_FEWEST_VECTOR_WORKGROUPS = 128
+_FEWEST_TUNED_FLOPS = 1 << 24  # a smaller product is all overhead, so a second tile would only add to the file
+# The side of the square matrices, the subgroup size that goes with it, and who takes it by default.
+_MATRIX_SHAPES = ((16, 32, (DESKTOP,)), (8, 8, ()))
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """result[batch, rows, column] = sum over window and depth of a[batch, rows, window, depth] * b[batch, window, depth, column]"""
+    """result[batch, rows, column] is the sum over window and depth of a * b.
+
+    a depends on batch, rows, window and depth; b on batch, window, depth and column.
+    """
 
     batch: tuple[Axis, ...]
     rows: tuple[Axis, ...]
@@ -23,15 +57,175 @@ class Contraction:
 
 
 def contraction_alternatives(node: Call, context: Context) -> list[Alternative]:
-    loops: Contraction = node.attributes
-    shader = Shader("gemm_registers.comp", context, node.origin)
-    batch, row, tap = Counter.of(loops.batch), Counter.of(loops.rows), Counter.of(loops.window)
-    depth, column = Counter.of([loops.depth], 4), Counter.of([loops.column], 4)
-    load_hook(shader, "load_a", node.operands["a"].value, ZERO, batch=batch, row=row, tap=tap, depth=depth)
-    load_hook(shader, "load_b", node.operands["b"].value, ZERO, batch=batch, tap=tap, depth=depth, column=column)
-    store_hook(shader, node, batch=batch, row=row, column=column)
-    shader.define(THREADS=64, TILE_ROWS=4, TILE_COLUMNS=2)
-    shader.sizes(BATCHES=batch.count, ROWS=row.count, COLUMNS=column.count, TAPS=tap.count, DEPTH=depth.count)
-    tiles = batch.count * ceil_div(row.count, 4) * ceil_div(column.count, 2)
-    flops = 2 * node.output.numel * product(extents((*loops.window, loops.depth))).high
-    return [Alternative("gemm_registers", [Dispatch(shader, ceil_div(tiles, 64), 64, flops=flops)])]
+    product = _Product(node, context)
+    rows = product.row.count
+    is_half = node.output.dtype is torch.float16 or context.options.is_half(node.origin.module)
+    found = []
+    if rows.low <= 1:
+        found.append(product.vector("gemv", 1, rows <= 1))
+    if rows.high > 1 and rows.low <= _MOST_VECTOR_ROWS:
+        found.append(product.vector("gemv_rows", 4, rows <= _MOST_VECTOR_ROWS))
+    if rows.high > _MOST_VECTOR_ROWS:
+        has_matrices = is_half and knows_extension("GL_KHR_cooperative_matrix")
+        if has_matrices:
+            found += product.matrices()
+        found += product.shared(is_tuned=not has_matrices)
+        found += integer_alternatives(node, context)
+        if is_half:
+            found.append(replace(product.registers("gemm_registers_fp16", _PHONES, half=True), features=("Float16",)))
+        found.append(product.registers("gemm_shared_weights", (SOFTWARE,), 2, 4, 8, shared_columns=True))
+    return [*found, product.registers("gemm_registers", EVERY_CLASS, min(rows.high, 4))]
+
+
+class _Product:
+    def __init__(self, node: Call, context: Context) -> None:
+        self.node, self.context = node, context
+        self.loops: Contraction = node.attributes
+        self.a, self.b = node.operands["a"].value, node.operands["b"].value
+        self.batch, self.row = Counter.of(self.loops.batch), Counter.of(self.loops.rows)
+        self.column = Counter.of([self.loops.column], 4)
+        self.depth = Counter.of((*self.loops.window, self.loops.depth), 4)
+        self.flops = 8 * node.output.numel * self.depth.count.high
+
+    def _shader(self, file: str) -> Shader:
+        shader = Shader(file, self.context, self.node.origin)
+        shader.sizes(BATCHES=self.batch.count, ROWS=self.row.count, COLUMNS=self.column.count)
+        return shader
+
+    def _store(self, shader: Shader) -> None:
+        store_hook(shader, self.node, batch=self.batch, row=self.row, column=self.column)
+
+    def registers(
+        self,
+        name: str,
+        suits: tuple[str, ...],
+        rows: int = 4,
+        columns: int = 2,
+        threads: int = 64,
+        *,
+        half: bool = False,
+        shared_columns: bool = False,
+    ) -> Alternative:
+        shader, columns = self._shader("gemm_registers.comp"), min(columns, self.column.count.high)
+        tap, depth = Counter.of(self.loops.window), Counter.of([self.loops.depth], 4)
+        load_hook(shader, "load_a", self.a, ZERO, batch=self.batch, row=self.row, tap=tap, depth=depth)
+        load_hook(shader, "load_b", self.b, ZERO, batch=self.batch, tap=tap, depth=depth, column=self.column)
+        self._store(shader)
+        shader.define(THREADS=threads, TILE_ROWS=rows, TILE_COLUMNS=columns, HALF=half, SHARED_COLUMNS=shared_columns)
+        shader.sizes(TAPS=tap.count, DEPTH=depth.count)
+        strips = self.batch.count * ceil_div(self.column.count, columns)
+        if shared_columns:
+            workgroups = strips * ceil_div(self.row.count, rows * threads)
+        else:
+            workgroups = ceil_div(strips * ceil_div(self.row.count, rows), threads)
+        return Alternative(name, [Dispatch(shader, workgroups, threads, flops=self.flops)], suits)
+
+    def vector(self, name: str, rows: int, guard: Index) -> Alternative:
+        shader, threads, length = self._shader("gemv.comp"), 128, self.loops.depth.extent
+        # A longer run shares its quantized words and scales, but leaves fewer steps to share out.
+        run = next(run for run in (4, 2, 1) if run == 1 or (length % (4 * run) == 0 and length.high >= 64 * run))
+        step = Counter.of(self.depth.over, 4 * run)
+        _texels_hook(shader, "load_a", self.a, run, batch=self.batch, row=self.row, step=step)
+        _texels_hook(shader, "load_b", self.b, 4 * run, batch=self.batch, step=step, column=self.column)
+        self._store(shader)
+        # At least 32 bytes of each row of weights, and no more slices than there are steps.
+        wide = power_of_two_above(self.column.count.high * self.batch.count.high // (2 * _FEWEST_VECTOR_WORKGROUPS))
+        columns = min(max(wide, 4, threads // power_of_two_above(step.count)), 16)
+        shader.define(THREADS=threads, TILE_ROWS=rows, TILE_COLUMNS=columns, RUN=run)
+        shader.sizes(STEPS=step.count)
+        workgroups = self.batch.count * ceil_div(self.row.count, rows) * ceil_div(self.column.count, columns)
+        flops = self.flops * min(self.row.count.high, rows) // max(self.row.count.high, 1)
+        dispatch = Dispatch(shader, workgroups, threads, shared_bytes=16 * rows * threads, flops=flops)
+        return Alternative(name, [dispatch], guard=guard)
+
+    def _tilings(self, family: Family, *, is_tuned: bool) -> list[Tiling]:
+        """The best tiling, and for tuning the next best."""
+        sizes = (self.batch.count.high, self.row.count.high, 4 * self.column.count.high, 4 * self.depth.count.high)
+        return ranked_tilings(family, *sizes)[: 2 if is_tuned and self.flops >= _FEWEST_TUNED_FLOPS else 1]
+
+    def shared(self, *, is_tuned: bool) -> list[Alternative]:
+        found = []
+        for tiling in self._tilings(FP32, is_tuned=is_tuned):
+            tile, (shader, workgroups, combine) = tiling.tile, self._staged("gemm_shared.comp", tiling, half=False)
+            shared = 4 * tile.depth * (tile.rows + tile.columns)
+            dispatch = Dispatch(shader, workgroups, tile.grid_rows * tile.grid_columns, (), shared, flops=self.flops)
+            found.append(Alternative(f"gemm_shared_{tiling.name}", [dispatch, *combine], () if found else (DESKTOP,)))
+        return found
+
+    def matrices(self) -> list[Alternative]:
+        found = []
+        for rank, tiling in enumerate(self._tilings(MATRIX, is_tuned=True)):
+            tile, (shader, workgroups, combine) = tiling.tile, self._staged("gemm_matrix.comp", tiling, half=True)
+            subgroups = tile.grid_rows * tile.grid_columns
+            for side, subgroup, suits in _MATRIX_SHAPES:
+                threads = subgroups * subgroup
+                staged = tile.rows * (tile.depth + 8) + tile.depth * (tile.columns + 8)
+                shared = 2 * staged + 4 * subgroups * side * side
+                dispatch = Dispatch(shader, workgroups, threads, (side, threads, threads), shared, subgroup, self.flops)
+                name, features = f"gemm_matrix{side}_{tiling.name}", ("Float16", "CooperativeMatrix")
+                found.append(Alternative(name, [dispatch, *combine], () if rank else suits, features, (side,) * 3))
+        return found
+
+    def _staged(self, file: str, tiling: Tiling, *, half: bool) -> tuple[Shader, Index, list[Dispatch]]:
+        """A shader of gemm_staging.glsl, its workgroups, and the dispatch that adds up its slices if it has several."""
+        shader, tile, splits = self._shader(file), tiling.tile, tiling.splits
+        _texels_hook(shader, "load_a", self.a, None, half=half, batch=self.batch, row=self.row, depth=self.depth)
+        _texels_hook(shader, "load_b", self.b, 4, half=half, batch=self.batch, depth=self.depth, column=self.column)
+        shader.define(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns // 4, TILE_DEPTH=tile.depth // 4)
+        shader.define(GRID_ROWS=tile.grid_rows, GRID_COLUMNS=tile.grid_columns)
+        slice_depth = ceil_div(self.depth.count, splits * tile.depth // 4) * (tile.depth // 4)
+        shader.sizes(DEPTH=self.depth.count, SLICE_DEPTH=slice_depth, SPLITS=splits)
+        tiles = ceil_div(self.row.count, tile.rows) * ceil_div(self.column.count, tile.columns // 4)
+        workgroups = tiles * self.batch.count * splits
+        if splits == 1:
+            self._store(shader)
+            return shader, workgroups, []
+
+        axes = [new_axis(size) for size in (self.batch.count * splits, self.row.count, self.column.count * 4)]
+        partials = self.context.scratch([axis.extent for axis in axes])
+        counters = {"batch": Counter.of(axes[:1]), "row": Counter.of(axes[1:2]), "column": Counter.of(axes[2:], 4)}
+        texel_store_hook(shader, "store_out", partials, indices(axes), 2, Store.result(axes, FLOAT), "vec4", **counters)
+        combine, threads = self._shader("gemm_combine.comp"), 128
+        load_hook(combine, "load_partial", Load(partials, indices(axes)), None, **counters)
+        self._store(combine)
+        combine.define(THREADS=threads)
+        combine.sizes(SPLITS=splits)
+        texels = self.batch.count * self.row.count * self.column.count
+        return shader, workgroups, [Dispatch(combine, ceil_div(texels, threads), threads)]
+
+
+def _texels_hook(
+    shader: Shader, name: str, value: Expr, count: int | None, *, half: bool = False, **counters: Counter
+) -> None:
+    """A hook that returns an array of `count` texels, or just one; with `half`, each as four packed halves."""
+    texel = "uvec2" if half else "vec4"
+    result = texel if count is None else f"{texel}[{count}]"
+    bound, runs = bind(value, *counters.values())
+    with shader.hook(signature(result, name, counters), **axes_by_name(counters)) as hook:
+        texels = _stored_halves(hook, bound, runs) if half else None
+        if texels is None:
+            values = hook.values(bound, *runs, fill=ZERO)
+            texels = [hook.quad(FLOAT, values[i : i + 4]) for i in range(0, len(values), 4)]
+            texels = [f"encode_float16(saturate_float16({quad}))" if half else quad for quad in texels]
+        hook.line(f"return {result}({', '.join(texels)});")
+
+
+def _stored_halves(hook: Emitter, value: Expr, runs: list[Run]) -> list[str] | None:
+    """The texels' own bits, if the value is an fp16 buffer read whole, perhaps with zeros around it."""
+    is_padded = isinstance(value, Choose) and value.otherwise is ZERO
+    load, inside = (value.then, value.condition) if isinstance(value, Choose) and is_padded else (value, as_index(1))
+    *outer, along = runs
+    if not isinstance(load, Load) or any(run.axis.extent % 4 != 0 for run in runs):
+        return None
+    layout = hook.shader.context.layouts[load.tensor]
+    is_whole = loads_whole_texels(value, along.axis) and vector_dimension(load.index, along.axis) == layout.packed
+    is_plain = layout.is_buffer and layout.dtype is torch.float16 and layout.is_aligned(load.tensor.shape)
+    if not (is_whole and is_plain) or any(run.axis in inside.axes for run in outer):
+        return None
+    if inside != 1:
+        zeros = "uvec2[4](uvec2(0), uvec2(0), uvec2(0), uvec2(0))" if outer else "uvec2(0)"
+        hook.line(f"if (!({hook.condition(substitute(inside, {along.axis: along.start}))})) return {zeros};")
+    (texel,), _ = layout.locate(load.tensor.shape, load.index)
+    points = [{run.axis: run.start + lane for run in outer} for lane in range(4 if outer else 1)]
+    accessor = hook.shader.accessor(load.tensor)
+    return [accessor.read_bits(hook.index(substitute(texel, {**point, along.axis: along.start}))) for point in points]

@@ -5,17 +5,12 @@ from __future__ import annotations
 import torch
 
 from ..expr import Load
-from ..ir import Call, Graph, Node, Tensor, Update
+from ..ir import Call, Graph, Tensor, Update
 from ..options import Options
 
 # Only the tensors around these are worth halving. The rest, such as a norm's squares and sums, could overflow.
 _HALF_KERNELS = ("contraction", "depthwise", "attention")
 _SMALLEST_HALF_CONSTANT = 4096  # elements; biases and the like keep their precision
-
-
-def keeps_fp32(node: Node, options: Options) -> bool:
-    module = node.origin.module
-    return any(module == path or module.startswith(f"{path}.") for path in options.fp32_modules)
 
 
 def update_chains(graph: Graph) -> dict[Tensor, Tensor]:
@@ -37,12 +32,15 @@ def half_tensors(graph: Graph, options: Options) -> set[Tensor]:
     half: set[Tensor] = set()
     exact = {*graph.input_tensors, *graph.output_tensors}
     for node in graph.nodes:
-        if keeps_fp32(node, options):
+        if not options.is_half(node.origin.module):
             exact.update((*node.inputs, node.output))
         half.update(tensor for tensor in node.inputs if tensor.is_constant and tensor.numel >= _SMALLEST_HALF_CONSTANT)
         if isinstance(node, Call) and node.kernel in _HALF_KERNELS:
             half.update(load.tensor for operand in node.operands.values() for load in operand.value.walk(Load))
             half.add(node.output)
+        if isinstance(node, Call) and node.kernel == "attention":
+            # A mask of -1e9 must still swallow the score that it is added to.
+            exact.update(load.tensor for load in node.operands["score"].value.walk(Load))
     first = update_chains(graph)
     half_chains, exact_chains = ({first[tensor] for tensor in group if tensor in first} for group in (half, exact))
     half.update(tensor for tensor, chain in first.items() if chain in half_chains)
