@@ -27,11 +27,13 @@ layout(local_size_x_id = 2) in;
 #define Sums coopmat<float, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseAccumulator>
 
 const int SIDE_TEXELS = SIDE / 4;
+const int MATRIX_TEXELS = SIDE * SIDE_TEXELS;
+const int SUBGROUP_SIZE = THREADS / (GRID_ROWS * GRID_COLUMNS);
 const int OWN_ROWS = TILE_ROWS / GRID_ROWS / SIDE;
 const int OWN_COLUMNS = TILE_COLUMNS / GRID_COLUMNS / SIDE_TEXELS;
 
 // A matrix's elements lie in no known order in its invocations, so the epilogue reads them from here.
-shared vec4 results[GRID_ROWS * GRID_COLUMNS * SIDE * SIDE_TEXELS];
+shared vec4 results[GRID_ROWS * GRID_COLUMNS * MATRIX_TEXELS];
 
 void main() {
   Tile tile = own_tile();
@@ -48,7 +50,7 @@ void main() {
     stage_tiles(thread);
     barrier();
     fetch_tiles(tile, depth + TILE_DEPTH, thread);
-    [[unroll]] for (int k = 0; k < TILE_DEPTH; k += SIDE_TEXELS) {
+    for (int k = 0; k < TILE_DEPTH; k += SIDE_TEXELS) {
       MatrixB b[OWN_COLUMNS];
       [[unroll]] for (int j = 0; j < OWN_COLUMNS; ++j) {
         coopMatLoad(b[j], tile_b, 4 * k * STRIDE_B + column + j * SIDE_TEXELS, STRIDE_B, gl_CooperativeMatrixLayoutRowMajor);
@@ -64,16 +66,22 @@ void main() {
     barrier();
   }
 
-  int own_results = int(gl_SubgroupID) * SIDE * SIDE_TEXELS;
-  [[unroll]] for (int i = 0; i < OWN_ROWS; ++i) {
-    [[unroll]] for (int j = 0; j < OWN_COLUMNS; ++j) {
-      coopMatStore(sums[i * OWN_COLUMNS + j], results, own_results, SIDE_TEXELS, gl_CooperativeMatrixLayoutRowMajor);
-      subgroupBarrier();
-      [[dont_unroll]] for (int texel = int(gl_SubgroupInvocationID); texel < SIDE * SIDE_TEXELS; texel += int(gl_SubgroupSize)) {
-        vec4 result = results[own_results + texel];
-        store_result(tile, row + i * SIDE + texel / SIDE_TEXELS, column + j * SIDE_TEXELS + texel % SIDE_TEXELS, result);
+  // The outer loop stays rolled, so that the shader holds few copies of the epilogue.
+  int own_results = int(gl_SubgroupID) * MATRIX_TEXELS;
+  [[dont_unroll]] for (int matrix = 0; matrix < OWN_ROWS * OWN_COLUMNS; ++matrix) {
+    Sums chosen = sums[0];
+    [[unroll]] for (int i = 1; i < OWN_ROWS * OWN_COLUMNS; ++i) {
+      if (i == matrix) {
+        chosen = sums[i];
       }
-      subgroupBarrier();
     }
+    coopMatStore(chosen, results, own_results, SIDE_TEXELS, gl_CooperativeMatrixLayoutRowMajor);
+    subgroupBarrier();
+    [[unroll]] for (int first = 0; first < MATRIX_TEXELS; first += SUBGROUP_SIZE) {
+      int texel = first + int(gl_SubgroupInvocationID);
+      store_result(tile, row + matrix / OWN_COLUMNS * SIDE + texel / SIDE_TEXELS,
+                   column + matrix % OWN_COLUMNS * SIDE_TEXELS + texel % SIDE_TEXELS, results[own_results + texel]);
+    }
+    subgroupBarrier();
   }
 }

@@ -35,7 +35,7 @@ void main() {
     stage_tiles(thread);
     barrier();
     fetch_tiles(tile, depth + TILE_DEPTH, thread);
-    [[unroll]] for (int k = 0; k < TILE_DEPTH; ++k) {
+    for (int k = 0; k < TILE_DEPTH; ++k) {
       mat4 b[OWN_COLUMNS];
       [[unroll]] for (int j = 0; j < OWN_COLUMNS; ++j) {
         int first = 4 * k * STRIDE_B + column + j * GRID_COLUMNS;

@@ -1,9 +1,11 @@
 """Lowers a model, runs it on the real runtime under the validation layer, and compares it with eager PyTorch."""
 
 import copy
+import os
 import types
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
@@ -13,6 +15,11 @@ from torch.utils import _pytree as pytree
 
 from executorch_vulkan import VulkanPartitioner, runner, runtime
 from executorch_vulkan.backend.serialize import deserialize
+
+# On lavapipe a test's time goes to LLVM, which compiles three times faster without optimising. Such code gets a
+# cache of its own, so that no benchmark meets it.
+os.environ.setdefault("GALLIVM_PERF", "nopt")
+os.environ.setdefault("MESA_SHADER_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "mesa-test-cache"))
 
 BUFFERS = {"storage_type_override": "buffer"}
 TEXTURES = {"storage_type_override": "texture_2d"}
