@@ -52,7 +52,7 @@ def _plan(program: Json, plan: Json) -> Json:
         texels = image["width"] * image["height"] * image["depth"]
         memory["constant" if image.get("data") else "scratch"] += texels * TEXEL_BYTES[image["format"]]
 
-    steps = [
+    steps: list[Json] = [
         _step(program, step) | {"reads_from": sources}
         for step, sources in zip(plan["steps"], _data_sources(program, plan), strict=True)
     ]
