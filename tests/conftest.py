@@ -1,5 +1,10 @@
+import functools
+import gc
+
 import pytest
 import torch
+import torch._export.utils
+import torch.fx.traceback
 
 from executorch_vulkan import runtime
 from tests import harness
@@ -15,6 +20,16 @@ def pytest_configure(config):
     if config.getoption("--floor"):
         harness.DEFAULTS.runtime["floor"] = True
     torch.set_num_threads(1)
+    speed_up_export()
+
+
+def speed_up_export():
+    """A third of torch.export's time goes to listing operators again, copying provenance and collecting garbage."""
+    utils = torch._export.utils
+    utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
+    torch.fx.traceback.NodeSource.__deepcopy__ = lambda self, memo: self
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+from executorch.exir.backend.partitioner import PartitionResult
 from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from executorch.runtime import Runtime
 from torch.utils import _pytree as pytree
@@ -117,6 +118,26 @@ class Lowered:
         return outputs
 
 
+class EdgeOnly(VulkanPartitioner):
+    def partition(self, exported_program):
+        return PartitionResult(exported_program, {})
+
+
+def lower_variants(program, variants):
+    """`lower_exported` for each set of options, with the costly decomposition done once."""
+    if len(variants) == 1:
+        yield lower_exported(program, variants[0])
+        return
+    edge = to_edge_transform_and_lower(
+        program,
+        partitioner=[EdgeOnly({"strict": True, **variants[0]})],
+        compile_config=EdgeCompileConfig(_check_ir_validity=False),
+    )
+    for options in variants:
+        partitioner = VulkanPartitioner({"strict": True, **options})
+        yield Lowered(copy.deepcopy(edge).to_backend(partitioner).to_executorch(), partitioner.report)
+
+
 def lower_exported(program, options=None, *, others=(), **lists):
     partitioner = VulkanPartitioner({"strict": True, **(options or {})}, **lists)
     config = EdgeCompileConfig(_check_ir_validity=False)
@@ -174,8 +195,9 @@ def check(
     calls = calls * 2 if len(calls) == 1 else calls
     expected, program = eager(model, calls), export(model, calls[0], dynamic_shapes)
     results = []
-    for variant in variants:
-        results.append(lowered := lower_exported(program, {**variant, **(options or {})}))
+    settings = [{**variant, **(options or {})} for variant in variants]
+    for variant, lowered in zip(variants, lower_variants(program, settings), strict=True):
+        results.append(lowered)
         if whole:
             lowered.assert_whole()
         for run in runs:

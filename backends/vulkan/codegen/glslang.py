@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib.resources
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ShaderCompilerError
+from .glslang_library import library_beside
 
 _ARGUMENTS = ("-V", "--target-env", "vulkan1.1", "-g0")  # SPIR-V 1.3
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -58,7 +60,23 @@ def _fingerprint(glslang: str, file: str) -> bytes:
     return hashlib.sha256(b"\0".join([version, repr(_ARGUMENTS).encode(), *texts])).digest()
 
 
+def _whole_text(source: Source) -> str:
+    """The shader with its defines and includes written out."""
+
+    def expand(name: str) -> str:
+        text = source.hooks if name == "hooks.glsl" else (shader_folder() / name).read_text()
+        return re.sub(r'^#include "(.+)"$', lambda match: expand(match[1]), text, flags=re.MULTILINE)
+
+    version, _, rest = expand(source.file).partition("\n")
+    rest = rest.replace("#extension GL_GOOGLE_include_directive : require", "")
+    return "\n".join([version, *(f"#define {name} {value}" for name, value in source.defines), rest])
+
+
 def _run(glslang: str, source: Source) -> bytes:
+    library = library_beside(glslang)
+    if library is not None and (spirv := library.compile(_whole_text(source))):
+        return spirv
+    # The program also words the errors, with the names of the files.
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "shader.spv")
         Path(folder, "hooks.glsl").write_text(source.hooks)
@@ -89,6 +107,7 @@ def compile_source(source: Source) -> bytes:
 
 
 def compile_sources(sources: Iterable[Source]) -> list[bytes]:
+    library_beside(find_glslang())  # loaded once, before the threads start
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(compile_source, sources))
 
