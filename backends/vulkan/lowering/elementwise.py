@@ -152,6 +152,13 @@ def divide(op: Builder, a: Any, b: Any, rounding_mode: str | None = None) -> Val
     return pointwise(op, _primitive("exact_divide" if is_of_integers else "divide"), a, b)
 
 
+@lowers("aten.round.decimals")
+def round_to_decimals(op: Builder, x: Value, decimals: int) -> Value:
+    there, back = ("multiply", "exact_divide") if decimals >= 0 else ("exact_divide", "multiply")
+    scale = 10.0 ** abs(decimals)
+    return pointwise(op, lambda x: apply(back, apply("round", apply(there, x, scale)), scale), x)
+
+
 def clamped(x: Expr, low: ExprLike | None, high: ExprLike | None) -> Expr:
     bounds = {name: cast(b, x.kind) for name, b in (("maximum", low), ("minimum", high)) if b is not None}
     known = [bound for bound in bounds.values() if isinstance(bound, Const) and not math.isnan(bound.value)]

@@ -5,7 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..expr import BOOL, FLOAT, INT, Expr, FoldKind, apply, cast, choose, fold, identity_of, where
+import torch
+
+from ..expr import (
+    BOOL,
+    FLOAT,
+    INT,
+    Const,
+    Expr,
+    FoldKind,
+    apply,
+    cast,
+    choose,
+    constant,
+    fold,
+    identity_of,
+    kind_of,
+    where,
+)
 from ..index import Index, as_index, ceil_div, flatten, indices, new_axis, product, unflatten
 from ..term import substitute
 from .builder import Builder
@@ -24,6 +41,13 @@ def reduced_dims(x: Value, dims: Dims) -> list[int]:
     """None, like an empty list, means all."""
     chosen = [dims] if isinstance(dims, int) else dims or range(x.rank)
     return sorted({x.dim(dim) for dim in chosen}) if x.rank else []
+
+
+def neutral(operation: FoldKind, dtype: torch.dtype) -> Const:
+    """A fold's identity that survives being stored in a dtype."""
+    if kind_of(dtype) is INT and operation in ("max", "min"):
+        return constant(torch.iinfo(dtype).min if operation == "max" else torch.iinfo(dtype).max, dtype)
+    return identity_of(operation, kind_of(dtype))
 
 
 class Rows:

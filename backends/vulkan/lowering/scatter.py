@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ..expr import BOOL, FLOAT, INT, Expr, ExprLike, apply, cast, identity_of, kind_of, lookup, round_to, where
+from ..expr import BOOL, FLOAT, INT, Expr, ExprLike, FoldKind, apply, cast, kind_of, lookup, round_to, where
 from ..index import (
     Axis,
     Index,
@@ -24,6 +24,7 @@ from ..term import substitute
 from .builder import Builder
 from .indexing import Subscript, at_least_1d, is_mask
 from .movement import reshaped
+from .reduction import neutral
 from .registry import lowers
 from .scan import scan
 from .values import Value, View, put
@@ -31,7 +32,7 @@ from .values import Value, View, put
 # Steps that one invocation takes in order. Some drivers end a shader's loops after 65535 iterations.
 _MOST_STEPS = 1 << 14
 _PRIMITIVES = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
-_FOLDS: dict[str, Any] = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
+_FOLDS: dict[str, FoldKind] = {"sum": "sum", "mean": "sum", "prod": "prod", "amax": "max", "amin": "min"}
 
 
 def combine_into(
@@ -145,7 +146,7 @@ def scatter_reduce(
     op: Builder, x: Value, dim: int, positions: Value, source: Value, reduce: str, include_self: bool
 ) -> Value:
     points = _Scatter(op, x, dim, positions)
-    base = x if include_self else points.assign(x, identity_of(_FOLDS[reduce], x.dtype))
+    base = x if include_self else points.assign(x, neutral(_FOLDS[reduce], x.dtype))
     total = points.combine(base, points.read(source, x.dtype), _PRIMITIVES[reduce])
     if reduce != "mean":
         return total
