@@ -37,6 +37,10 @@ def _module_keys(name: str, items: Any) -> list[str]:
     return keys
 
 
+def _spellings(name: str) -> set[str]:
+    return {name, name.removesuffix(".default"), name.rpartition(".")[0]}
+
+
 class Filters:
     def __init__(
         self, operator_blocklist: Any, operator_allowlist: Any, module_blocklist: Any, module_allowlist: Any
@@ -46,12 +50,16 @@ class Filters:
         self._blocked_modules = _module_keys("nn_module_blocklist", module_blocklist)
         self._allowed_modules = _module_keys("nn_module_allowlist", module_allowlist)
 
+    def blocks(self, operator: str) -> bool:
+        return bool(_spellings(operator) & self._blocked)
+
     def objection(self, node: Node) -> str | None:
         name = operator_name(node.target)
-        names = {name, name.removesuffix(".default"), name.rpartition(".")[0]}
-        if names & self._blocked:
+        if name.startswith("executorch_vulkan."):
+            return None  # it has passed as the node that it stands for
+        if self.blocks(name):
             return "in operator_blocklist"
-        if self._allowed and not names & self._allowed:
+        if self._allowed and not _spellings(name) & self._allowed:
             return "not in operator_allowlist"
         if self._is_in(node, self._blocked_modules):
             return "in nn_module_blocklist"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ..codegen.shader import Context
 from ..ir import Call, Map, Node, Update
+from .attention import attention_alternatives
 from .base import Alternative
 from .contraction import contraction_alternatives
 from .depthwise import depthwise_alternatives
@@ -17,6 +18,7 @@ from .sort import sort_alternatives
 from .update import update_alternatives
 
 CALL_KERNELS: dict[str, Callable[[Call, Context], list[Alternative]]] = {
+    "attention": attention_alternatives,
     "contraction": contraction_alternatives,
     "depthwise": depthwise_alternatives,
     "scan": scan_alternatives,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..expr import FLOAT, Expr, apply, cast
+from ..expr import FLOAT, Expr, apply, cast, where
 from ..index import Index, IndexLike
 from .builder import Builder
 from .movement import reshaped
@@ -26,6 +26,20 @@ def _softmax_terms(op: Builder, x: Value, dim: int) -> tuple[Value, Value]:
 def softmax(op: Builder, x: Value, dim: int, _half_to_float: bool) -> Value:
     shifted, total = _softmax_terms(op, x, dim)
     return op.map(lambda *index: apply("exp", shifted.at(*index)) / total.broadcast_at(*index))
+
+
+@lowers("aten._safe_softmax.default")
+def safe_softmax(op: Builder, x: Value, dim: int, _dtype: Any) -> Value:
+    """Attention's softmax, which gives zeros for a row that is all -inf."""
+    rows = Rows(op, x, dim)
+    largest = rows.fold("max")
+    total = rows.fold("sum", lambda *index: apply("exp", x.at(*index) - largest.broadcast_at(*index)))
+
+    def element(*index: Index) -> Expr:
+        top = largest.broadcast_at(*index)
+        return where(apply("isinf", top) & (top < 0), 0, apply("exp", x.at(*index) - top) / total.broadcast_at(*index))
+
+    return op.map(element)
 
 
 @lowers("aten._log_softmax.default")

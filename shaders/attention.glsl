@@ -1,0 +1,84 @@
+// The online softmax that every attention shader shares. Include it after the hooks:
+//
+//   vec4 load_q(int batch, int row, int depth)                zero past the head's end
+//   vec4 load_k(int batch, int key, int depth)                the same
+//   vec4 load_v(int batch, int key, int width)
+//   vec4 score(int batch, int row, int quad, vec4 products)   scaled and masked; -inf past the last key
+//   bool hidden(int batch, int row, int quad)                 all four scores are -inf, whatever the products
+//   void store_out(int batch, int row, int width, vec4 result)
+//
+// `depth` and `width` count texels, and `quad` counts fours of keys. A batch is one head of keys and values,
+// and its rows are all the queries that read it, from every query head of the group.
+
+// Where a row's largest score starts. It is finite so that subtracting it from -inf is never NaN.
+const float LOWEST = -3.402823466e38;
+
+// A compiler may assume that nothing is infinite, so a masked score is told by its bits. `precise` keeps exp's
+// own scaling from being spread over the two terms, which would overflow with a mask of -3.4e38.
+float weight(float value, float largest) {
+  precise float below = value - largest;
+  return floatBitsToUint(value) == 0xff800000u ? 0.0 : exp(below);
+}
+
+vec4 weights(vec4 scores, float largest) {
+  return vec4(weight(scores.x, largest), weight(scores.y, largest), weight(scores.z, largest),
+              weight(scores.w, largest));
+}
+
+float largest_of(vec4 x) {
+  return max(max(x.x, x.y), max(x.z, x.w));
+}
+
+float sum_of(vec4 x) {
+  return (x.x + x.y) + (x.z + x.w);
+}
+
+// Raises a row's largest score, and returns the factor by which its sums so far must shrink.
+float raise(inout float largest, float candidate) {
+  float previous = largest;
+  largest = max(previous, candidate);
+  return weight(previous, largest);
+}
+
+// Where every key is masked, SDPA gives zeros and a plain softmax NaN.
+vec4 normalized(vec4 sum, float total) {
+  return floatBitsToUint(total) == 0u ? vec4(uintBitsToFloat(ZERO_IF_MASKED != 0 ? 0u : 0x7fc00000u)) : sum / total;
+}
+
+const vec4 MASKED = uintBitsToFloat(uvec4(0xff800000u));
+
+#ifdef SCAN_LANES
+#if HIDES
+
+shared int visible_start, visible_end;
+
+// The range of quads outside which a tile's rows see nothing. The whole workgroup calls it once, and agrees.
+ivec2 visible_quads(int batch, int first_row, int end_row, int thread) {
+  if (thread == 0) {
+    visible_start = QUADS;
+    visible_end = 0;
+  }
+  barrier();
+  int start = QUADS, end = 0;
+  for (int row = first_row + thread / SCAN_LANES; row < end_row; row += THREADS / SCAN_LANES) {
+    for (int quad = thread % SCAN_LANES; quad < QUADS; quad += SCAN_LANES) {
+      if (!hidden(batch, row, quad)) {
+        start = min(start, quad);
+        end = max(end, quad + 1);
+      }
+    }
+  }
+  if (end > 0) {
+    atomicMin(visible_start, start);
+    atomicMax(visible_end, end);
+  }
+  barrier();
+  return ivec2(visible_start, visible_end);
+}
+
+#else
+
+#define visible_quads(batch, first_row, end_row, thread) ivec2(0, QUADS)
+
+#endif
+#endif
