@@ -45,6 +45,7 @@ def run(options: Namespace, scratch: Path) -> Results:
         rows.append(row | ({"status": failure.reason} if failure else _time(job, _folder(scratch, job), budget, log)))
 
     notes = ["Latency is the better median of two processes. Error is relative L2 against eager PyTorch in fp32."]
+    notes.append("Load runs to the first result. Host memory is the runner's whole process, and a peer's growth only.")
     notes += [f"Not run: {name} ({reason})." for name, reason in reasons.items() if reason]
     notes += sorted({f"{row['engine']} ran on {row['device']}." for row in rows if "device" in row})
     failed = any(row["status"] != OK for row in rows if row["engine"] == OURS)

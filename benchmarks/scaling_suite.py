@@ -14,6 +14,7 @@ from benchmarks.models import MODELS
 from benchmarks.results import OK, Chart, Results, Row, relative_error, verdict
 from executorch_vulkan import runner
 from executorch_vulkan.cli.description import describe_model
+from executorch_vulkan.cli.targets import device_bytes
 
 SCALED_MODELS = ("mobilenet_v2", "resnet18", "bert")
 COLUMNS = {
@@ -79,7 +80,7 @@ def _time(folder: Path, parameter_bytes: int, budget: Budget) -> Row:
     error = relative_error(timed.outputs[0][0].numpy(), arrays["expected"])
     if (status := verdict(error, "fp32")) != OK:
         return {"status": status, "error": error}
-    held = vulkan.device_bytes(timed)
+    held = device_bytes(timed.report)
     return {
         "status": OK,
         "error": error,

@@ -45,7 +45,7 @@ class Budget:
 class Measurement:
     device: str
     output: np.ndarray
-    load_seconds: float
+    load_seconds: float  # to the first result, since drivers put off work until then
     call_milliseconds: list[float]  # host input to host output
     host_bytes: int
     device_bytes: int | None = None
@@ -71,8 +71,8 @@ def measure_in_python(device: str, load: Callable[[], Callable[[], np.ndarray]],
     resident_before = peak_resident_bytes()
     start = time.perf_counter()
     call = load()
-    load_seconds = time.perf_counter() - start
     output = call().copy()
+    load_seconds = time.perf_counter() - start
     estimate = milliseconds_of_call()
     for _ in range(budget.warmup_at(estimate)):
         call()

@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.engines import Budget, Measurement
 from executorch_vulkan import runner, runtime
+from executorch_vulkan.cli.targets import device_bytes, selected_device
 
 
 def unavailable() -> str | None:
@@ -52,19 +53,16 @@ def time_calls(folder: Path, inputs: Sequence[np.ndarray], budget: Budget) -> tu
     return first, timed
 
 
-def device_bytes(result: runner.Result) -> dict[str, int]:
-    return {kind: result.report["statistics"][f"{kind}_bytes"] for kind in ("constant", "scratch", "state", "staging")}
-
-
 def measure(folder: Path, inputs: list[np.ndarray], precision: str, budget: Budget) -> Measurement:
     first, timed = time_calls(folder, inputs, budget)
+    report = first.report
     return Measurement(
-        device=next(device["name"] for device in timed.report["devices"] if device["selected"]),
+        device=selected_device(report),
         output=timed.outputs[0][0].numpy(),
         # Starting the driver counts, as it does for the other engines.
-        load_seconds=(first.report["driver_start_ms"] + first.report["load_ms"]) / 1e3,
+        load_seconds=(report["driver_start_ms"] + report["load_ms"] + report["calls"][0]["first_ms"]) / 1e3,
         call_milliseconds=timed.report["calls"][0]["times_ms"],
         host_bytes=timed.report["peak_host_bytes"],
-        device_bytes=sum(device_bytes(timed).values()),
+        device_bytes=sum(device_bytes(timed.report).values()),
         dispatches=sum(delegate.dispatches for delegate in timed.delegate_calls[0]),
     )

@@ -9,12 +9,11 @@ import numpy as np
 
 from executorch_vulkan.cli.arguments import add_device, add_model, add_tuning, positive, unsigned
 from executorch_vulkan.cli.jobs import make_job
-from executorch_vulkan.cli.output import Outcome, byte_size, check_writable, counted, table, writing
+from executorch_vulkan.cli.output import Outcome, byte_size, check_writable, counted, step_title, table, writing
 from executorch_vulkan.cli.profile import Json, by_module, median_dispatches, perfetto_trace
-from executorch_vulkan.cli.targets import open_target, selected_device
+from executorch_vulkan.cli.targets import device_bytes, open_target, selected_device
 
 PROFILED_CALLS = 5
-_DEVICE_MEMORY = ("constant", "scratch", "state", "staging")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> Outcome:
         "times_ms": call["times_ms"],
         "changed_repeats": call["changed_repeats"],
         "peak_host_bytes": timed.report["peak_host_bytes"],
-        "device_bytes": {kind: timed.report["statistics"][f"{kind}_bytes"] for kind in _DEVICE_MEMORY},
+        "device_bytes": device_bytes(timed.report),
         "gpu_ms": sum(dispatch["duration_us"] for dispatch in dispatches) / 1e3,
         "dispatches": dispatches,
         "modules": by_module(dispatches, arguments.depth),
@@ -84,7 +83,7 @@ def _tables(data: Json, top: int) -> Iterator[str]:
         return f"{entry['duration_us']:.1f}", f"{entry['duration_us'] / 1e3 / data['gpu_ms']:.1%}"
 
     def rate(dispatch: Json, amount: str) -> str:
-        return f"{dispatch[amount] / dispatch['duration_us'] / 1e3:.1f}" if dispatch["duration_us"] else ""
+        return f"{dispatch[amount] / dispatch['duration_us'] / 1e3:.2f}" if dispatch["duration_us"] else ""
 
     yield ""
     yield table(
@@ -102,7 +101,7 @@ def _tables(data: Json, top: int) -> Iterator[str]:
                 f"{dispatch['partition']}:{dispatch['step']}" if len(data["plans"]) > 1 else dispatch["step"],
                 dispatch["alternative"],
                 dispatch["module"],
-                " + ".join(dispatch["operators"]) or dispatch["name"],
+                step_title(dispatch),
             )
             for dispatch in sorted(data["dispatches"], key=lambda dispatch: -dispatch["duration_us"])[:top]
         ),

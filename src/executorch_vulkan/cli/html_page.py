@@ -6,7 +6,7 @@ from importlib.resources import files
 import jinja2
 
 from executorch_vulkan.cli.description import Json
-from executorch_vulkan.cli.output import byte_size, counted
+from executorch_vulkan.cli.output import byte_size, counted, step_title
 
 ROW_HEIGHT = 26  # pixels; the graph is drawn beside the table of steps, a node to a row
 LANE_WIDTH = 12
@@ -40,7 +40,7 @@ def render(model: Json) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(byte_size=byte_size, counted=counted)
+    environment.filters.update(byte_size=byte_size, counted=counted, step_title=step_title)
     template = environment.from_string((files(__package__) / "page.html.jinja").read_text(encoding="utf-8"))
     return template.render(
         model=model,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from executorch_vulkan.cli.description import Json, describe_model
 from executorch_vulkan.cli.html_page import render
-from executorch_vulkan.cli.output import Outcome, byte_size, check_writable, counted, table, writing
+from executorch_vulkan.cli.output import Outcome, byte_size, check_writable, counted, step_title, table, writing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,14 +54,17 @@ def _plan_lines(plan: Json, with_tensors: bool) -> Iterator[str]:
     yield "  memory: " + ", ".join(f"{byte_size(size)} {lifetime}" for lifetime, size in plan["memory"].items())
     yield f"  required features: {', '.join(plan['required_features']) or 'none'}"
     yield f"  features used where present: {', '.join(plan['optional_features']) or 'none'}"
-    yield f"  representations: {_tally(Counter(tensor['representation'] for tensor in plan['tensors']))}\n"
+    yield "  representations:"
+    for representation, count in Counter(tensor["representation"] for tensor in plan["tensors"]).most_common():
+        yield f"    {count:4} {representation}"
+    yield ""
     yield table(
         (">step", "module", "operators", "alternatives"),
         (
             (
                 index,
                 step["module"],
-                " + ".join(step["operators"]) or step["name"],
+                step_title(step),
                 ", ".join(alternative["name"] for alternative in step["alternatives"]),
             )
             for index, step in enumerate(plan["steps"])

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +44,12 @@ def byte_size(size: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def step_title(step: Mapping[str, Any]) -> str:
+    """What a step fused, without namespaces and overloads: "convolution + relu"."""
+    names = (operator.split(".")[1] if "." in operator else operator for operator in step["operators"])
+    return " + ".join(names) or str(step["name"])
 
 
 def check_writable(path: Path | None) -> None:

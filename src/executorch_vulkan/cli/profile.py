@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from executorch_vulkan import runtime
+from executorch_vulkan.cli.output import step_title
 
 Json = dict[str, Any]
 OUTSIDE_MODULES = "(top level)"
@@ -79,7 +80,7 @@ def perfetto_trace(dispatches: list[Json], device: str) -> Json:
         for part in path[len(open_modules) :]:
             open_modules.append(part)
             mark("B", part, end, cat="module")
-        name = " + ".join(dispatch["operators"]) or dispatch["name"]
+        name = step_title(dispatch)
         mark("B", name, end, cat="dispatch", args=dispatch)
         end = dispatch["start_us"] + dispatch["duration_us"]
         mark("E", name, end)

@@ -144,6 +144,10 @@ def selected_device(report: Mapping[str, Any]) -> str:
     return str(next(device["name"] for device in report["devices"] if device["selected"]))
 
 
+def device_bytes(report: Mapping[str, Any]) -> dict[str, int]:
+    return {kind: report["statistics"][f"{kind}_bytes"] for kind in ("constant", "scratch", "state", "staging")}
+
+
 @contextlib.contextmanager
 def _open_phone(serial: str, executable: Path | None, options: Options) -> Iterator[Android]:
     phone = Phone(serial)
