@@ -16,6 +16,13 @@ target_compile_options(executorch_vulkan_internals INTERFACE -Wall -Wextra -ffun
 target_compile_definitions(executorch_vulkan_internals INTERFACE flatbuffers=executorch_vulkan_flatbuffers)
 target_link_libraries(executorch_vulkan_internals INTERFACE ${EXECUTORCH_CORE})
 
+# conda-forge's clang-tidy comes without the compiler's own headers, such as stddef.h.
+if(CMAKE_EXPORT_COMPILE_COMMANDS AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=include OUTPUT_VARIABLE compiler_headers
+                  OUTPUT_STRIP_TRAILING_WHITESPACE)
+  target_compile_options(executorch_vulkan_internals INTERFACE -idirafter${compiler_headers})
+endif()
+
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
@@ -29,6 +36,10 @@ function(add_objects name)
   add_library(${name} OBJECT ${ARGN} ${generated}/program_generated.h)
   target_link_libraries(${name} PUBLIC executorch_vulkan_internals ${system_libraries})
   target_compile_options(${name} PRIVATE -fno-exceptions -fno-rtti)
+  # Most of each file's time goes to the same headers. Tools that read compile commands need the files apart.
+  if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
+    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 17)
+  endif()
 endfunction()
 
 add_objects(

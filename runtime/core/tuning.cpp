@@ -10,12 +10,12 @@
 namespace executorch_vulkan {
 namespace {
 
-constexpr char kKind[] = "tuning";
+constexpr char kTuningKind[] = "tuning";
 
 FileState read_programs(const std::string& path, const DeviceInfo& device,
                         std::map<uint64_t, ProgramTuning>& programs) {
   std::string content;
-  const FileState state = read_sealed_file(path, kKind, device_fingerprint(device), content);
+  const FileState state = read_sealed_file(path, kTuningKind, device_fingerprint(device), content);
   if (state != FileState::Valid) return state;
   ProgramTuning* current = nullptr;
   for (const std::string& line : split_text(content, '\n')) {
@@ -62,7 +62,7 @@ Error write_tuning(const std::string& path, const DeviceInfo& device, const std:
       content += format_text("step %u replace %u with %u\n", place.first, place.second, chosen);
     }
   }
-  if (write_sealed_file(path, kKind, device_fingerprint(device), content)) return Error::Ok;
+  if (write_sealed_file(path, kTuningKind, device_fingerprint(device), content)) return Error::Ok;
   return fail(Error::AccessFailed, "cannot write the tuning file %s: %s", path.c_str(), std::strerror(errno));
 }
 

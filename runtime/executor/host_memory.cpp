@@ -9,13 +9,13 @@
 namespace executorch_vulkan {
 namespace {
 
-struct Registry {
+struct HostBuffers {
   std::mutex mutex;
   std::map<uintptr_t, std::shared_ptr<Buffer>> buffers;  // by address
 };
 
-Registry& registry() {
-  static auto* const instance = new Registry;
+HostBuffers& host_buffers() {
+  static auto* const instance = new HostBuffers;
   return *instance;
 }
 
@@ -29,21 +29,21 @@ void* allocate_host_memory(size_t bytes) {
       create_host_buffer(device, std::max<size_t>(bytes, 1), Placement::Readback, buffer) != Error::Ok) {
     return nullptr;
   }
-  const std::lock_guard lock(registry().mutex);
-  registry().buffers[reinterpret_cast<uintptr_t>(buffer->mapped())] = buffer;
+  const std::lock_guard lock(host_buffers().mutex);
+  host_buffers().buffers[reinterpret_cast<uintptr_t>(buffer->mapped())] = buffer;
   return buffer->mapped();
 }
 
 void free_host_memory(void* memory) {
-  const std::lock_guard lock(registry().mutex);
-  registry().buffers.erase(reinterpret_cast<uintptr_t>(memory));
+  const std::lock_guard lock(host_buffers().mutex);
+  host_buffers().buffers.erase(reinterpret_cast<uintptr_t>(memory));
 }
 
 std::shared_ptr<Buffer> find_host_memory(const Device& device, const void* data, size_t size) {
   const auto address = reinterpret_cast<uintptr_t>(data);
-  const std::lock_guard lock(registry().mutex);
-  const auto after = registry().buffers.upper_bound(address);
-  if (after == registry().buffers.begin()) return nullptr;
+  const std::lock_guard lock(host_buffers().mutex);
+  const auto after = host_buffers().buffers.upper_bound(address);
+  if (after == host_buffers().buffers.begin()) return nullptr;
   const auto& [start, buffer] = *std::prev(after);
   return buffer->allocation->device.get() == &device && address - start + size <= buffer->size ? buffer : nullptr;
 }

@@ -10,7 +10,7 @@
 namespace executorch_vulkan {
 namespace {
 
-constexpr char kKind[] = "pipelines";
+constexpr char kCacheKind[] = "pipelines";
 
 }  // namespace
 
@@ -21,7 +21,7 @@ PipelineCache::PipelineCache(Device& device, const std::string& folder, uint64_t
   const DeviceInfo& info = device.physical().info;
   path_ = folder + format_text("/%016" PRIx64 "-%04x-%04x.pipelines", program_checksum, info.vendor_id, info.device_id);
   std::string data;
-  const FileState state = read_sealed_file(path_, kKind, fingerprint_, data);
+  const FileState state = read_sealed_file(path_, kCacheKind, fingerprint_, data);
   if (state == FileState::Damaged) warn("ignoring the pipeline cache %s: it is damaged", path_.c_str());
   if (state == FileState::Valid && create(data)) {
     loaded_size_ = data.size();
@@ -48,7 +48,7 @@ void PipelineCache::save() const {
   std::string data(size, '\0');
   if (device_.vk.GetPipelineCacheData(device_.handle(), handle(), &size, data.data()) != VK_SUCCESS) return;
   data.resize(size);
-  if (!write_sealed_file(path_, kKind, fingerprint_, data)) {
+  if (!write_sealed_file(path_, kCacheKind, fingerprint_, data)) {
     warn("cannot write the pipeline cache %s: %s", path_.c_str(), std::strerror(errno));
   }
 }

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +30,7 @@ def stress(tmp_path):
         environment = {key: value for key, value in os.environ.items() if not key.startswith("EXECUTORCH_VULKAN_")}
         # The driver synchronises its own threads in ways that ThreadSanitizer cannot see.
         environment["TSAN_OPTIONS"] = "ignore_noninstrumented_modules=1 halt_on_error=1"
+        environment["LSAN_OPTIONS"] = f"suppressions={Path(__file__).parent}/native/driver_leaks.supp"
         environment["VK_LOADER_DISABLE_DYNAMIC_LIBRARY_UNLOADING"] = "1"  # or a driver's globals look leaked
         return run([folder / "stress", scenario, tmp_path], env=environment)
 

@@ -207,7 +207,7 @@ GLOBAL_FUNCTIONS(DECLARE_TAG)
 INSTANCE_FUNCTIONS(DECLARE_TAG)
 DEVICE_FUNCTIONS(DECLARE_TAG)
 
-    std::map<std::string, PFN_vkVoidFunction> install_hooks() {
+std::map<std::string, PFN_vkVoidFunction> install_hooks() {
   std::map<std::string, PFN_vkVoidFunction> hooks;
 #define INSTALL(function)                \
   HOOK(function)::name = "vk" #function; \
