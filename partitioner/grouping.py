@@ -93,7 +93,7 @@ def boundary_objections(
             choices.require("a value passed between the CPU and the GPU")
 
     try:
-        introduce_inputs(inputs, sizes, Graph())
+        introduce_inputs(inputs, members, sizes, Graph())
     except Unsupported as refusal:
         return dict.fromkeys(nodes, str(refusal))
     entering = set(inputs)

@@ -6,6 +6,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
+from ..backend.lowering.host_reads import element_reads
+
 TAG = "delegation_tag"
 
 
@@ -37,10 +39,13 @@ def tag_states(program: ExportedProgram) -> list[str]:
             cause = "it is used outside one partition"
         elif any(user.op != "output" and user.meta.get(TAG) not in tags for user in value.users):
             cause = "its new value is read outside its partition"
+        elif any(TAG in read.meta for read, _ in element_reads(buffer)):
+            cause = "the host takes a number from it"
         elif not buffer.users:
             cause = "nothing reads it"
         else:
             buffer.meta[TAG] = tags.pop()
             continue
+        buffer.meta["et_init_buffer"] = True  # or ExecuTorch would leave out its first value
         notes.append(f"the buffer {spec.target} stays on the host and is copied on every call, because {cause}")
     return notes

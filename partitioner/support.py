@@ -13,7 +13,10 @@ from torch.utils import _pytree as pytree
 
 from ..backend.errors import Unsupported
 from ..backend.ir import Graph, Tensor
-from ..backend.lowering.nodes import lower_node
+from ..backend.lowering.host_reads import ASSERTION, element_reads
+from ..backend.lowering.nodes import is_functionalized, lower_node
+from ..backend.lowering.quantized_ranges import FLOAT64_SCALES
+from ..backend.lowering.registry import operator_name
 from ..backend.lowering.symbols import SYMBOLIC, Sizes
 from ..backend.lowering.values import Constant, Stored
 from ..backend.options import Options
@@ -28,7 +31,8 @@ class Support:
     ) -> None:
         self._options, self._filters, self._constants = options, filters, constants
         self._sizes = Sizes(declared_ranges, knows_all=True)
-        self._folded: dict[Node, Any] = {}
+        self._folded: dict[Node, Any] = {}  # constants, and float64 scales that are held in 32 bits
+        self._host_reads: set[Node] = set()  # integers read from an input's data, and those computed from them
 
     def objection(self, node: Node) -> str | None:
         """Why the node must stay on the CPU. Ask in graph order."""
@@ -48,22 +52,30 @@ class Support:
         return None
 
     def _check(self, node: Node) -> None:
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and not is_functionalized(node):
             raise Unsupported("control flow runs on the CPU; the nodes inside it may still be delegated")
         is_constant, value = node in self._constants, node.meta.get("val")
         if isinstance(value, SYMBOLIC):
             self._check_scalar(node)
             return
+        if operator_name(node.target) == ASSERTION:
+            # It must not keep such an integer on the CPU; any other would form a partition with nothing to do.
+            if node.args[0] not in self._host_reads:
+                raise Unsupported("ExecuTorch removes assertions")
+            return
+        is_narrowed = operator_name(node.target) in FLOAT64_SCALES or (
+            node.target is operator.getitem and node.args[0] in self._folded
+        )
         if not is_constant and node.target is not operator.getitem:
-            for role, sources in (("an operand", node.all_input_nodes), ("a result", [node])):
+            for role, sources in (("an operand", node.all_input_nodes), ("a result", [] if is_narrowed else [node])):
                 for source in sources:
-                    if source not in self._constants:
+                    if source not in self._constants and source not in self._folded:
                         for choices in representation_sets(source.meta.get("val"), self._sizes, self._options):
                             choices.require(role)
         graph = Graph()
         operands = {source: self._operand(source) for source in node.all_input_nodes}
         result = lower_node(node, operands, graph, self._sizes, self._options)
-        if is_constant:
+        if is_constant or is_narrowed:
             self._folded[node] = result
         for lowered in graph.nodes:
             verify_node(lowered)
@@ -73,7 +85,12 @@ class Support:
 
     def _check_scalar(self, node: Node) -> None:
         if node.meta.get("unbacked_bindings"):
-            raise Unsupported("its value depends on a tensor's data")
+            inputs = (source for source in node.graph.find_nodes(op="placeholder") if source not in self._constants)
+            if not any(read is node for source in inputs for read, _ in element_reads(source)):
+                raise Unsupported("its value depends on a tensor's data")
+            self._host_reads.add(node)
+        elif self._host_reads.intersection(node.all_input_nodes):
+            self._host_reads.add(node)
         self._sizes.scalar(node.meta["val"])
 
     def _operand(self, source: Node) -> Any:

@@ -15,9 +15,11 @@ from .ir import Graph
 from .kernels.base import DESKTOP, EVERY_CLASS, MOBILE_BUFFER, MOBILE_TEXTURE, SOFTWARE
 from .lowering.program import lower_program
 from .options import Options
+from .passes.attention import fuse_attention
 from .passes.cleanup import remove_result_copies
 from .passes.fusion import fuse
 from .passes.in_place import update_in_place
+from .passes.quantized import read_quantized_activations
 from .passes.representations import assign_representations
 from .passes.schedule import schedule
 from .passes.splits import group_splits
@@ -34,7 +36,8 @@ class VulkanAotBackend(BackendDetails):  # type: ignore[misc]
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
         given = next((spec.value for spec in compile_specs if spec.key == OPTIONS_KEY), b"{}")
-        return compile_program(edge_program, Options.from_bytes(given))
+        options = Options.from_bytes(given)
+        return assemble(optimized_graph(edge_program, options), options)
 
 
 def _run(step: Callable[..., Any], graph: Graph, *args: Any) -> Any:
@@ -43,15 +46,21 @@ def _run(step: Callable[..., Any], graph: Graph, *args: Any) -> Any:
     return result
 
 
-def compile_program(program: ExportedProgram, options: Options) -> PreprocessResult:
+def optimized_graph(program: ExportedProgram, options: Options) -> Graph:
+    """The part of compiling that all plans share. It rewrites `program`."""
     if options.fuse:
-        rewrite(program)
+        rewrite(program, options)
     graph = lower_program(program, options)
     verify(graph, "lowering")
     _run(remove_result_copies, graph)
     if options.fuse:
+        _run(fuse_attention, graph)
+        _run(read_quantized_activations, graph)
         _run(fuse, graph)
+    return graph
 
+
+def assemble(graph: Graph, options: Options) -> PreprocessResult:
     forced = options.storage_type_override
     storages = (
         {forced: EVERY_CLASS}

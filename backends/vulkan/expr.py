@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from .errors import InvalidGraph, Unsupported
-from .index import Atom, Axis, Index, IndexLike, Shape, as_index, clamp, indices, new_axis
+from .index import Atom, Axis, Index, IndexLike, Shape, as_index, clamp, indices, new_axis, telescope
 from .term import Term
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ FLOAT, INT, LONG, BOOL = torch.float32, torch.int32, torch.int64, torch.bool
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _PREDICATES = {"less", "less_equal", "equal", "isnan", "isinf"}
-_FLOATS_FROM_BITS = ("float_from_bits", "float_from_half_bits")
+_REINTERPRETATIONS = {"float_from_bits": FLOAT, "float_from_half_bits": FLOAT, "bits_from_float": INT}
 
 Number = bool | int | float
 FoldKind = Literal["sum", "prod", "max", "min", "argmax", "argmin"]
@@ -152,7 +152,7 @@ class Load(Expr):
         return self.tensor.number
 
     def rebuild(self, change: Callable[[Any], Any]) -> Expr:
-        return Load(self.tensor, tuple(map(change, self.index)))
+        return Load(self.tensor, tuple(telescope(change(coordinate)) for coordinate in self.index))
 
 
 @dataclass(frozen=True, eq=False)
@@ -368,8 +368,8 @@ def apply(name: str, *values: ExprLike) -> Expr:
         left, right = (a.index if isinstance(a, FromIndex) else as_index(a.value) for a in args)  # type: ignore[attr-defined]
         if max(map(abs, (left - right).interval)) < 1 << 30:
             return cast(left < right if name == "less" else left <= right, BOOL)
-    if name in _FLOATS_FROM_BITS:
-        return Op(name, args, FLOAT)
+    if name in _REINTERPRETATIONS:
+        return Op(name, args, _REINTERPRETATIONS[name])
     return Op(name, args, BOOL if name in _PREDICATES else args[0].kind)
 
 

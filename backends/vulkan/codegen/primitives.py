@@ -37,6 +37,7 @@ _FLOAT_FUNCTIONS = {
 _TEMPLATES: dict[torch.dtype, dict[str, str]] = {
     FLOAT: {
         **_ARITHMETIC,
+        "bits_from_float": "floatBitsToInt({0})",
         "dequantize": "({0} - {1}) * {2}",  # one primitive, so that the integer kernel can recognise it
         "round": "roundEven({0})",
         **_FLOAT_FUNCTIONS,

@@ -17,7 +17,9 @@ from ..errors import InvalidGraph, Unsupported
 from ..ir import Graph, Origin
 from ..options import Options
 from .builder import Builder, Result
+from .quantized_weights import Packed
 from .registry import LOWERINGS, aten_operator, is_functional, operator_name
+from .sharding import shard_constants
 from .symbols import SYMBOLIC, Sizes
 from .values import Constant, Value
 
@@ -88,16 +90,36 @@ def lower_node(node: Node, values: Mapping[Node, Any], graph: Graph, sizes: Size
     if is_foldable(node) and all(_is_constant(values[source]) for source in node.all_input_nodes):
         lowered: list[Any] = _fold(node, results, args, kwargs, lower)
     else:
+        first = len(graph.nodes)
         lowered = lower(views_only=False)
+        shard_constants(graph, first, options)
     if isinstance(expected, torch.Tensor):
         return lowered[0]
     remaining = iter(lowered)
     return None if expected is None else [None if part is None else next(remaining) for part in expected]
 
 
+def is_functionalized(node: Node) -> bool:
+    """Whether the node wraps an operator that changes its inputs, and returns their new values after its results."""
+    return operator_name(node.target) in ("auto_functionalized", "auto_functionalized_v2")
+
+
+def _wrapped_arguments(target: torch._ops.OpOverload, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    arguments, bases = dict(kwargs), []
+    for parameter in target._schema.arguments:
+        if (base := arguments.pop(f"_{parameter.name}_base_index", None)) is not None:
+            arguments[parameter.name] = kwargs["_all_bases"][base]
+            bases.append(base)
+    if bases != list(range(len(bases))) or any(key.startswith("_") and key != "_all_bases" for key in arguments):
+        raise Unsupported(f"{target} changes a view of a tensor")
+    return arguments
+
+
 def _call_lowering(node: Node, builder: Builder, args: Any, kwargs: Any) -> list[Value]:
     name, target = operator_name(node.target), aten_operator(node.target)
-    if isinstance(target, torch._ops.OpOverload) and not is_functional(target):
+    if is_functionalized(node):
+        name, target, args, kwargs = operator_name(args[0]), args[0], (), _wrapped_arguments(args[0], kwargs)
+    elif isinstance(target, torch._ops.OpOverload) and not is_functional(target):
         raise Unsupported(f"{name} is not functional: it changes or aliases an input")
     if name not in LOWERINGS:
         is_random = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
@@ -122,6 +144,8 @@ def _fold(
     node: Node, results: list[Result], args: Any, kwargs: Any, lower: Callable[..., list[Value]]
 ) -> list[Constant]:
     sources = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Constant)]
+    if (packed := _rearrange_packed(node, results[0], args, kwargs)) is not None:
+        return [packed]
 
     def compute() -> list[torch.Tensor]:
         with unset_fake_temporarily(), torch.no_grad():
@@ -134,7 +158,8 @@ def _fold(
     lowering = LOWERINGS.get(operator_name(node.target))
     policy = lowering.on_constants if lowering else "fold"
     views: list[Any] = [None] * len(results)
-    if policy == "keep" or (policy == "expand" and numel > max(_EXPANSION_FACTOR * stored, _EXPANSION_NUMEL)):
+    is_packed = policy != "fold" and any(source.is_packed for source in sources)
+    if is_packed or policy == "keep" or (policy == "expand" and numel > max(_EXPANSION_FACTOR * stored, _EXPANSION_NUMEL)):
         views = lower(views_only=True)
     else:
         # Without this, a constant that is used twice at each level costs exponential time.
@@ -143,7 +168,7 @@ def _fold(
     def result_data(position: int) -> Callable[[], torch.Tensor] | None:
         return (lambda: compute()[position]) if all(source.compute for source in sources) else None
 
-    return [
+    constants = [
         view
         if isinstance(view, Constant)
         else Constant(
@@ -151,3 +176,17 @@ def _fold(
         )
         for position, (result, view) in enumerate(zip(results, views, strict=True))
     ]
+    for constant in constants:
+        constant.is_packed |= is_packed
+    return constants
+
+
+def _rearrange_packed(node: Node, result: Result, args: Any, kwargs: Any) -> Packed | None:
+    """A transposition or concatenation of packed weights is a packed weight again."""
+    name, rank = operator_name(node.target), len(result.shape)
+    if name == "aten.permute_copy.default" and isinstance(args[0], Packed):
+        return args[0].permuted([dim % rank for dim in args[1]])
+    if name == "aten.cat.default":
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+        return Packed.joined(node.name, args[0], dim % rank, result.dtype)
+    return None

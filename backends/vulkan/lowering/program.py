@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from ..index import Index, as_index
 from ..ir import Argument, Graph, SymbolSource, Tensor
 from ..options import Options
 from .builder import Builder
-from .nodes import lower_node, origin_of
+from .host_reads import element_reads
+from .nodes import lower_node, origin_of, tensor_results
 from .symbols import Sizes
 from .values import Constant, Stored, Value
 
@@ -29,8 +30,8 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple(int(dim) for dim in dim_order_from_stride(strides))
 
 
-def introduce_inputs(inputs: Sequence[Node], sizes: Sizes, graph: Graph) -> None:
-    """Make symbols of the sizes that the host can read from a partition's inputs."""
+def introduce_inputs(inputs: Sequence[Node], members: Collection[Node], sizes: Sizes, graph: Graph) -> None:
+    """Make symbols of the sizes and elements that the host can read from a partition's inputs."""
     found: list[tuple[Any, SymbolSource]] = []
     for position, node in enumerate(inputs):
         value = node.meta.get("val")
@@ -45,6 +46,16 @@ def introduce_inputs(inputs: Sequence[Node], sizes: Sizes, graph: Graph) -> None
         if (symbol := sizes.introduce(size, is_extent=is_extent)) is not None:
             graph.symbols[symbol] = source
 
+    reads: dict[SymbolSource, list[torch.SymInt]] = {}
+    for position, node in enumerate(inputs):
+        for read, element in element_reads(node):
+            if read in members:
+                reads.setdefault(SymbolSource("InputElement", position, element), []).append(read.meta["val"])
+    shapes = (size for node in members for result in tensor_results(node) for size in result.shape) if reads else ()
+    in_shapes = {symbol for size in shapes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
+    for source, values in reads.items():
+        graph.symbols[sizes.introduce_element(f"input{source.argument}_{source.position}", values, in_shapes)] = source
+
 
 def lower_program(program: ExportedProgram, options: Options) -> Graph:
     graph, sizes, signature = Graph(), Sizes(program.range_constraints), program.graph_signature
@@ -52,7 +63,7 @@ def lower_program(program: ExportedProgram, options: Options) -> Graph:
     specs = {spec.arg.name: spec for spec in signature.input_specs}
     placeholders = [node for node in nodes if node.op == "placeholder"]
     inputs = [node for node in placeholders if specs[node.name].kind is InputKind.USER_INPUT]
-    introduce_inputs(inputs, sizes, graph)
+    introduce_inputs(inputs, set(nodes), sizes, graph)
 
     values: dict[Node, Any] = {node: _add_input(node, sizes, graph) for node in inputs}
     states: dict[str, Tensor] = {}
@@ -70,6 +81,8 @@ def lower_program(program: ExportedProgram, options: Options) -> Graph:
     for node in nodes:
         if node.op == "call_function":
             values[node] = lower_node(node, values, graph, sizes, options)
+            if isinstance(values[node], Stored):
+                graph.computed.setdefault(values[node].tensor, node.name)
 
     for node, spec in zip(nodes[-1].args[0], signature.output_specs, strict=True):
         value = values[node]
@@ -78,6 +91,7 @@ def lower_program(program: ExportedProgram, options: Options) -> Graph:
             continue
         # A copy of its own gives each result one role; fusion removes it where it can.
         result = Builder(graph, options, origin_of(node), []).store(value).tensor
+        graph.computed[result] = node.name
         if spec.kind is OutputKind.BUFFER_MUTATION:
             graph.states[states[str(spec.target)]] = result
         else:

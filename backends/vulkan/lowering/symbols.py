@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import reduce
 from typing import Any
 
@@ -89,6 +89,18 @@ class Sizes:
             self._stand_ins[expr] = stand_in = sympy.Dummy(integer=True)
             self._known[stand_in] = symbol.index
             self._solve(expr, symbol.index)
+        return symbol
+
+    def introduce_element(self, name: str, reads: Sequence[torch.SymInt], sizes: Set[sympy.Basic]) -> Symbol:
+        """Make one symbol of all the reads of an input's element. `sizes` are the symbols that occur in shapes."""
+        low, high = -_LARGEST_SIZE, _LARGEST_SIZE
+        for read in reads:
+            least, most = declared_range(read, {})
+            # From position + length <= limit, export derives a bound for a length of 2 or more.
+            most = _LARGEST_SIZE if most is None else most + (read.node.expr not in sizes)
+            low, high = max(low, least), min(high, most)
+        symbol = Symbol(name, low, high)
+        self._known.update({read.node.expr: symbol.index for read in reads if read.node.expr.is_Symbol})
         return symbol
 
     def _solve(self, expr: sympy.Basic, value: Index) -> None:

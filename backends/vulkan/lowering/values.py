@@ -74,6 +74,8 @@ class View(Value):
 class Constant(Value):
     """A tensor known at export. While partitioning it has no data, so no lowering may depend on its values."""
 
+    is_packed = False  # it is, or is a view of, a quantized weight: computing it would undo the packing
+
     def __init__(
         self,
         name: str,

@@ -1,0 +1,129 @@
+"""A product of quantized activations and quantized weights, from int8 dot products."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ..access import is_uniform, vector_dimension
+from ..codegen.emitter import ZERO
+from ..codegen.glslang import knows_extension
+from ..codegen.shader import Context, Shader
+from ..expr import INT, Choose, Const, Expr, Load, Op, cast, constant, dtype_name
+from ..index import Axis, Index, Quotient, as_index, ceil_div, new_axis
+from ..ir import Call
+from ..term import substitute
+from .base import (
+    MOBILE_BUFFER,
+    MOBILE_TEXTURE,
+    Alternative,
+    Counter,
+    Dispatch,
+    axes_by_name,
+    bind,
+    first_element,
+    load_hook,
+    signature,
+    store_hook,
+)
+
+_THREADS, _TILE_ROWS, _TILE_COLUMNS = 64, 4, 2
+_LONGEST_GROUP = 1 << 15  # a longer sum of bytes times bytes could overflow
+
+
+def _dequantized(value: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """The integer, zero point and scale."""
+    if not (isinstance(value, Op) and value.name == "dequantize"):
+        return None
+    integer, zero, scale = value.args
+    return _without_casts(integer), zero, scale
+
+
+def _without_casts(value: Expr) -> Expr:
+    return _without_casts(value.args[0]) if isinstance(value, Op) and value.name == "cast" else value
+
+
+def _is_of(zero: Expr, dtype: torch.dtype) -> bool:
+    """Whether a zero point is sure to be a value of the dtype, so that it can stand for padding."""
+    zero = _without_casts(zero)
+    if isinstance(zero, Const):
+        return zero.value == constant(zero.value, dtype).value
+    is_wrapped = isinstance(zero, Op) and zero.name == f"wrap_{dtype_name(dtype)}"
+    return is_wrapped or (isinstance(zero, Load) and zero.tensor.dtype is dtype)
+
+
+def _group_texels(depth: Axis, *parameters: Expr) -> int | None:
+    """The texels of depth in which the weights' scale and zero point stay the same."""
+    divisors = [
+        atom.right.static or 1 for part in parameters for atom in part.walk(Quotient) if atom.left == depth.index
+    ]
+    texels = math.gcd(*divisors) // 4 if divisors else ceil_div(depth.extent, 4).high
+    if not 0 < 4 * texels <= _LONGEST_GROUP:
+        return None
+    inside = new_axis(4 * texels)
+    point = {depth: new_axis(ceil_div(depth.extent, 4 * texels)).index * 4 * texels + inside.index}
+    return None if any(inside in substitute(part, point).axes for part in parameters) else texels
+
+
+def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
+    """One, if the activations are whole texels of bytes and the weights are packed along the depth."""
+    loops, a, inside = node.attributes, node.operands["a"].value, as_index(1)
+    while isinstance(a, Choose) and a.otherwise is ZERO:
+        a, inside = a.then, inside & a.condition
+    left, right = _dequantized(a), _dequantized(node.operands["b"].value)
+    if left is None or right is None:
+        return []
+    (load, zero_a, scale_a), (field, zero_b, scale_b) = left, right
+    if not (isinstance(load, Load) and isinstance(field, Op) and field.name == "signed_bits"):
+        return []
+    (word, first_bit, width), layout, depth = field.args, context.layouts[load.tensor], loops.depth
+    bits = int(width.value) if isinstance(width, Const) else 0
+    has_bytes = (
+        layout.dtype.itemsize == 1
+        and layout.is_aligned(load.tensor.shape)
+        and vector_dimension(load.index, depth) == layout.packed
+        and is_uniform([inside], depth)
+        and scale_a is constant(1, scale_a.kind)
+        and _is_of(zero_a, layout.dtype)
+        and zero_a.axes <= {*loops.batch, *loops.rows}
+    )
+    has_words = (
+        bits in (4, 8)
+        and first_bit is cast(depth.index % (32 // bits) * bits, INT)
+        and isinstance(word, Load)
+        and is_uniform(word.index, depth)
+    )
+    group = _group_texels(depth, zero_b, scale_b) if has_bytes and has_words else None
+    if group is None or not knows_extension("GL_EXT_integer_dot_product"):
+        return []
+
+    shader = Shader("gemm_integer.comp", context, node.origin)
+    batch, row, tap = Counter.of(loops.batch), Counter.of(loops.rows), Counter.of(loops.window)
+    texel, column = Counter.of([new_axis(ceil_div(depth.extent, 4))]), Counter.of([loops.column], 4)
+    start = {depth: texel.over[0].index * 4}
+    _bytes_hook(shader, substitute(load, start), substitute(inside, start), batch=batch, row=row, tap=tap, depth=texel)
+    with shader.hook("int load_zero_a(int batch, int row)", batch=batch.axis, row=row.axis) as hook:
+        hook.line(f"return int({hook.scalar(bind(zero_a, batch, row)[0])});")
+    for name, value in (("load_b", word), ("load_zero_b", zero_b), ("load_scale_b", scale_b)):
+        load_hook(shader, name, substitute(value, start), None, batch=batch, tap=tap, depth=texel, column=column)
+    store_hook(shader, node, batch=batch, row=row, column=column)
+    shader.define(THREADS=_THREADS, TILE_ROWS=_TILE_ROWS, TILE_COLUMNS=_TILE_COLUMNS, BITS=bits)
+    shader.define(UNSIGNED=layout.dtype is torch.uint8, HAS_ZERO_B=zero_b is not ZERO, HAS_TAIL=depth.extent % 4 != 0)
+    shader.sizes(BATCHES=batch.count, ROWS=row.count, COLUMNS=column.count, TAPS=tap.count)
+    shader.sizes(LENGTH=depth.extent, GROUP=group)
+    tiles = batch.count * ceil_div(row.count, _TILE_ROWS) * ceil_div(column.count, _TILE_COLUMNS)
+    flops = 8 * node.output.numel * (tap.count * texel.count).high
+    dispatch = Dispatch(shader, ceil_div(tiles, _THREADS), _THREADS, flops=flops)
+    # Like the float kernel with a tile of registers, it leaves a large GPU idle; there a tuning file may choose it.
+    return [Alternative("gemm_integer", [dispatch], (MOBILE_TEXTURE, MOBILE_BUFFER), ("IntegerDot",))]
+
+
+def _bytes_hook(shader: Shader, load: Load, inside: Index, **counters: Counter) -> None:
+    """`load_a(arguments..., padding)`: a texel's four bytes as they are stored."""
+    layout, accessor = shader.context.layouts[load.tensor], shader.accessor(load.tensor)
+    condition, *texel = first_element((inside, *layout.locate(load.tensor.shape, load.index)[0]), *counters.values())
+    with shader.hook(signature("uint", "load_a", counters, "uint padding"), **axes_by_name(counters)) as hook:
+        if condition != 1:
+            hook.line(f"if (!({hook.condition(condition)})) return padding;")
+        hook.line(f"return {accessor.read_bytes([hook.index(coordinate) for coordinate in texel])};")

@@ -1,0 +1,54 @@
+"""Integers that the host reads out of an input tensor before a call, such as a position in a cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .builder import Builder
+from .registry import lowers, operator_name
+
+ASSERTION = "aten._assert_scalar.default"
+_RESHAPES = (
+    *("aten.view_copy.default", "aten.squeeze_copy.dims", "aten.squeeze_copy.dim", "aten.unsqueeze_copy.default"),
+    *("aten.alias_copy.default", "aten.clone.default", "dim_order_ops._clone_dim_order.default"),
+)
+
+
+def element_reads(source: Node) -> Iterator[tuple[Node, int]]:
+    """Each node that takes one element of an integer tensor as a number, with that element's position in memory."""
+    value = source.meta.get("val")
+    if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64) and value.dim() < 4:
+        yield from _reads_from(source, 0)
+
+
+def _reads_from(node: Node, offset: int) -> Iterator[tuple[Node, int]]:
+    """`node` is a run of the input's elements that starts at `offset`."""
+    shape = node.meta["val"].shape
+    for user in node.users:
+        name = operator_name(user.target)
+        if name == "aten._local_scalar_dense.default" and isinstance(user.meta.get("val"), torch.SymInt):
+            yield user, offset
+        elif name in _RESHAPES:
+            yield from _reads_from(user, offset)
+        elif name == "aten.select_copy.int" and (skipped := _skipped(shape, *user.args[1:])) is not None:
+            yield from _reads_from(user, offset + skipped)
+
+
+def _skipped(shape: torch.Size, dim: Any, position: Any) -> int | None:
+    """The elements ahead of a selected run, if that is known at export."""
+    dim %= len(shape)
+    if not isinstance(position, int) or not all(isinstance(size, int) and size == 1 for size in shape[:dim]):
+        return None
+    if position == 0 or not all(isinstance(size, int) for size in shape[dim + (position > 0) :]):
+        return 0 if position == 0 else None
+    return (position + shape[dim] if position < 0 else position) * math.prod(shape[dim + 1 :])
+
+
+@lowers(ASSERTION)
+def assertion(_op: Builder, _condition: Any, _message: str) -> None:
+    """ExecuTorch drops these too: they assume that every dynamic size is 2 or more. Each reader checks its own needs."""

@@ -1,0 +1,216 @@
+"""Quantized constants, which stay packed and are dequantized by whoever reads them.
+
+One int32 table holds a whole weight, so that it costs a dispatch one binding. The table has a column for
+each output channel: first its integers, several to a word, then its scales, then its zero points. A texel is
+thus one word of four neighbouring channels, which is what the matrix kernels load.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.nn.functional import pad
+
+from ..expr import FLOAT, INT, Expr, Load, apply, cast, constant
+from ..index import Index, Shape, as_index, flatten
+from ..ir import Tensor
+from .values import Constant, Value
+
+_WORD_BITS = 32
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """`(integers - zeros) * scales`, with one scale and one zero point for each block of integers."""
+
+    integers: torch.Tensor  # int8
+    scales: torch.Tensor
+    zeros: torch.Tensor
+
+    @staticmethod
+    def of(integers: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> Blocks:
+        """Centres unsigned integers, so that every field is signed."""
+        zeros = zeros.float()
+        if integers.dtype is torch.uint8:
+            middle = next(half for half in (2, 8, 128) if int(integers.max()) < 2 * half)
+            integers, zeros = (integers - middle).view(torch.int8), zeros - middle
+        return Blocks(integers, scales.float(), zeros)
+
+    def refined(self, grid: Sequence[int]) -> Blocks:
+        """The same values in smaller blocks."""
+        return Blocks(self.integers, _spread(self.scales, grid), _spread(self.zeros, grid))
+
+    def dequantize(self) -> torch.Tensor:
+        fine = self.refined(self.integers.shape)
+        return (fine.integers - fine.zeros) * fine.scales
+
+
+def _spread(values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    for dim, size in enumerate(shape):
+        if values.shape[dim] != size:
+            values = values.repeat_interleave(size // values.shape[dim], dim)
+    return values
+
+
+@dataclass(frozen=True)
+class _Format:
+    """The narrowest fields that hold a weight. The default holds any."""
+
+    bits: int = 8
+    scale_dtype: torch.dtype = torch.float32
+    zero_dtype: torch.dtype | None = torch.float32  # None: every zero point is 0
+
+    @staticmethod
+    def of(blocks: Blocks, *, rounds_scales: bool) -> _Format:
+        def holds(dtype: torch.dtype, values: torch.Tensor) -> bool:
+            return torch.equal(values.to(dtype).float(), values)
+
+        low, high = map(int, blocks.integers.aminmax())
+        bits = next(bits for bits in (2, 4, 8) if -(1 << bits - 1) <= low and high < 1 << bits - 1)
+        half, sizes = torch.finfo(torch.float16), blocks.scales.abs()
+        is_normal = bool(((sizes >= half.tiny) & (sizes <= half.max)).all())  # a device may flush the others to 0
+        scale_dtype = torch.bfloat16 if holds(torch.bfloat16, blocks.scales) else torch.float32
+        if is_normal and scale_dtype is torch.float32 and (rounds_scales or holds(torch.float16, blocks.scales)):
+            scale_dtype = torch.float16
+        zero_dtype = torch.int8 if holds(torch.int8, blocks.zeros) else torch.float32
+        return _Format(bits, scale_dtype, zero_dtype if blocks.zeros.any() else None)
+
+
+def _words(fields: int, bits: int) -> int:
+    return -(-fields * bits // _WORD_BITS)
+
+
+def _pack(values: torch.Tensor, bits: int) -> torch.Tensor:
+    """The last dimension as whole words, lowest bits first."""
+    values = pad(values, (0, -values.shape[-1] % (_WORD_BITS // bits)))
+    values = values.contiguous().view(-1).view(torch.uint8).view(*values.shape[:-1], -1)
+    if bits < 8:
+        per_byte = 8 // bits
+        fields = ((values[..., i::per_byte] & (1 << bits) - 1) << i * bits for i in range(per_byte))
+        values = functools.reduce(torch.bitwise_or, fields)
+    return values.contiguous().view(torch.int32)
+
+
+class Packed(Constant):
+    """`channel` is the dimension whose blocks have size 1, and `depth` the one along which integers share words."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        read: Callable[[], Blocks] | None,
+        block: Sequence[int],
+        channel: int,
+        depth: int,
+        rounds_scales: bool,
+    ) -> None:
+        super().__init__(name, shape, dtype, None if read is None else lambda: read().dequantize().to(dtype))
+        self.is_packed = True
+        self.sizes, self.read, self.channel, self.depth = tuple(shape), read, channel, depth
+        self.block = tuple(1 if dim == channel else size for dim, size in enumerate(block))
+        self._rounds_scales = rounds_scales
+        self._grid = [size // step for size, step in zip(self.sizes, self.block, strict=True)]
+        self._inner = [*(dim for dim in range(self.rank) if dim not in (channel, depth)), depth]
+
+    def permuted(self, order: Sequence[int]) -> Packed:
+        def read() -> Blocks:
+            assert self.read is not None
+            return Blocks(*(part.permute(*order) for part in vars(self.read()).values()))
+
+        shape, block = ([values[dim] for dim in order] for values in (self.sizes, self.block))
+        channel, depth = order.index(self.channel), order.index(self.depth)
+        return Packed(self.name, shape, self.dtype, self.read and read, block, channel, depth, self._rounds_scales)
+
+    @staticmethod
+    def joined(name: str, pieces: Sequence[Value], dim: int, dtype: torch.dtype) -> Packed | None:
+        """The concatenation, if all the pieces are packed."""
+        packed = [piece for piece in pieces if isinstance(piece, Packed)]
+        if len(packed) != len(pieces):
+            return None
+        first = packed[0]
+        block = [math.gcd(*steps) for steps in zip(*(piece.block for piece in packed), strict=True)]
+        shape = [sum(piece.sizes[dim] for piece in packed) if d == dim else size for d, size in enumerate(first.sizes)]
+
+        def read() -> Blocks:
+            parts = [
+                piece.read().refined([size // step for size, step in zip(piece.sizes, block, strict=True)])
+                for piece in packed
+                if piece.read is not None
+            ]
+            return Blocks(*(torch.cat(group, dim) for group in zip(*(vars(p).values() for p in parts), strict=True)))
+
+        known = read if all(piece.read for piece in packed) else None
+        return Packed(name, shape, dtype, known, block, first.channel, first.depth, first._rounds_scales)
+
+    @cached_property
+    def _format(self) -> _Format:
+        if self.read is None:
+            return _Format()
+        with unset_fake_temporarily():
+            return _Format.of(self.read(), rounds_scales=self._rounds_scales)
+
+    @cached_property
+    def _starts(self) -> tuple[int, int, int]:
+        """The words at which a channel's scales start, its zero points start, and it ends."""
+        form, blocks = self._format, math.prod(self._grid[dim] for dim in self._inner)
+        scales = math.prod(self.sizes[dim] for dim in self._inner[:-1]) * _words(self.sizes[self.depth], form.bits)
+        zeros = scales + _words(blocks, 8 * form.scale_dtype.itemsize)
+        return scales, zeros, zeros + (_words(blocks, 8 * form.zero_dtype.itemsize) if form.zero_dtype else 0)
+
+    @cached_property
+    def table(self) -> Tensor:
+        channels = self.sizes[self.channel]
+
+        def data() -> torch.Tensor:
+            assert self.read is not None
+            form, blocks = self._format, self.read().refined(self._grid)
+            integers, scales, zeros = (part.permute(self.channel, *self._inner) for part in vars(blocks).values())
+            sections = [_pack(integers, form.bits).reshape(channels, -1)]
+            for values, dtype in ((scales, form.scale_dtype), (zeros, form.zero_dtype)):
+                if dtype is not None:
+                    sections.append(_pack(values.reshape(channels, -1).to(dtype), 8 * dtype.itemsize))
+            return pad(torch.cat(sections, 1).T, (0, -channels % 4))
+
+        # Whole texels make the dense and the padded layout the same bytes, so tied weights are stored once.
+        shape = (as_index(self._starts[2]), as_index(channels + -channels % 4))
+        return Tensor(self.name, shape, torch.int32, self.read and functools.cache(data), is_constant=True)
+
+    def _element(self, index: Shape) -> Expr:
+        form, (scales, zeros, _) = self._format, self._starts
+
+        def field(start: Index | int, position: Index, bits: int) -> Expr:
+            per_word = _WORD_BITS // bits
+            word = Load(self.table, (position // per_word + start, index[self.channel]))
+            return word if per_word == 1 else apply("signed_bits", word, position % per_word * bits, bits)
+
+        def parameter(start: int, dtype: torch.dtype) -> Expr:
+            grid = [self._grid[dim] for dim in self._inner]
+            coarse = [index[dim] // self.block[dim] if self._grid[dim] > 1 else 0 for dim in self._inner]
+            bits = field(start, flatten(coarse, grid), 8 * dtype.itemsize)
+            if dtype is torch.int8:
+                return cast(bits, FLOAT)
+            if dtype is torch.float16:
+                return apply("float_from_half_bits", bits)
+            return apply("float_from_bits", bits * constant(1 << 16 if dtype is torch.bfloat16 else 1, INT))
+
+        window = self._inner[:-1]
+        tap = flatten([index[dim] for dim in window], [self.sizes[dim] for dim in window])
+        integer = field(tap * _words(self.sizes[self.depth], form.bits), index[self.depth], form.bits)
+        zero = 0 if form.zero_dtype is None else parameter(zeros, form.zero_dtype)
+        return apply("dequantize", cast(integer, FLOAT), zero, parameter(scales, form.scale_dtype))
+
+
+def packing_dimensions(shape: Sequence[int], block: Sequence[int]) -> tuple[int, int]:
+    """Which dimension is likely to be the output channel, and which the one that a product sums over."""
+    if len(shape) == 3 and tuple(block[:2]) == (1, 1) and shape[1] > 1:
+        return 1, 2  # a stack of matrices
+    if block[1] == 1 and shape[1] > 1 and block[0] > 1:
+        return 1, 0  # a transposed convolution, or the right side of a matrix product
+    return 0, 1 if shape[1] > 1 else len(shape) - 1

@@ -1,0 +1,182 @@
+"""Splits each node that reads a constant too large for one binding into nodes that read one shard each."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from ..expr import Choose, Expr, Fold, Load, choose, constant
+from ..index import Axis, Index, Shape, as_index, indices, new_axis, within
+from ..ir import Call, Graph, Map, Node, Operand, Store, Tensor
+from ..layout import Layout, dense_layout, fits_buffer
+from ..options import Options
+from ..term import replace, substitute
+from .builder import Builder, Result
+from .movement import concatenate
+from .values import Stored, put
+
+_ALIGNMENTS = (128, 4, 1)  # of a shard's rows: whole tiles if it can, or else whole texels
+
+
+@dataclass(frozen=True)
+class _Shard:
+    tensor: Tensor
+    dim: int
+    start: int
+
+    @property
+    def rows(self) -> int:
+        return int(self.tensor.shape[self.dim])
+
+    def load(self, index: Shape) -> Load:
+        return Load(self.tensor, (*index[: self.dim], index[self.dim] - self.start, *index[self.dim + 1 :]))
+
+
+# Every reader gets the same tensors, so that tied weights are stored once.
+_known: weakref.WeakKeyDictionary[Tensor, dict[int, list[_Shard]]] = weakref.WeakKeyDictionary()
+
+
+def shard_constants(graph: Graph, first: int, options: Options) -> None:
+    """Rewrites the nodes from position `first` on. One that cannot be split stays, for the partitioner to refuse."""
+    nodes = graph.nodes[first:]
+    del graph.nodes[first:]
+    for node in nodes:
+        start = len(graph.nodes)
+        large = (
+            t
+            for t in node.inputs
+            if t.is_constant and not fits_buffer(t.shape, dense_layout(t.shape, t.dtype), options)
+        )
+        if any(_split(graph, node, tensor, options) for tensor in large):
+            shard_constants(graph, start, options)
+        else:
+            graph.nodes.append(node)
+
+
+def _shards(tensor: Tensor, dim: int, options: Options) -> list[_Shard]:
+    """None if a single row is too large."""
+    known = _known.setdefault(tensor, {})
+    if dim in known:
+        return known[dim]
+    total, data = int(tensor.shape[dim]), tensor.data
+
+    def shape(rows: int) -> Shape:
+        return tuple(map(as_index, put(tensor.shape, dim, rows)))
+
+    def fits(rows: int) -> bool:
+        return fits_buffer(shape(rows), Layout("buffer", tuple(range(len(tensor.shape))), tensor.dtype, False), options)
+
+    def cut(start: int, rows: int) -> torch.Tensor:
+        assert data is not None
+        return data().narrow(dim, start, rows)
+
+    most = 0
+    for bit in reversed(range(total.bit_length())):
+        most += (1 << bit) * fits(most + (1 << bit))
+    known[dim] = []
+    if most:
+        step = next(step for step in _ALIGNMENTS if step <= most)
+        count = -(-total // (most // step * step))
+        size = -(-total // (count * step)) * step
+        for start in range(0, total, size):
+            rows = min(size, total - start)
+            part = data and functools.partial(cut, start, rows)
+            shard = Tensor(f"{tensor.name}_from_{start}", shape(rows), tensor.dtype, part, is_constant=True)
+            known[dim].append(_Shard(shard, dim, start))
+    return known[dim]
+
+
+def _common_coordinates(node: Node, tensor: Tensor) -> Iterator[tuple[int, Index]]:
+    """The dimensions at which all of a node's loads agree. A looked-up one is first: it is an embedding's row."""
+    choices = zip(*(load.index for load in node.loads if load.tensor is tensor), strict=True)
+    common = [(dim, values[0]) for dim, values in enumerate(choices) if len(set(values)) == 1]
+    return iter(sorted(common, key=lambda pair: not pair[1].reads_memory))
+
+
+def _split(graph: Graph, node: Node, tensor: Tensor, options: Options) -> bool:
+    for dim, coordinate in _common_coordinates(node, tensor):
+        if isinstance(node, Call) and node.kernel == "contraction":
+            column = node.attributes.column
+            # A packed weight's table may have a few spare channels.
+            is_whole = coordinate == column.index and (column.extent + 4 > tensor.shape[dim]) == 1
+            if is_whole and coordinate in node.store.index and (shards := _shards(tensor, dim, options)):
+                _split_columns(graph, node, tensor, shards, options)
+                return True
+        elif isinstance(node, Map) and coordinate.axes <= set(node.axes):
+            is_guarded = coordinate.reads_memory and node.value.contains(Choose)
+            if not is_guarded and (shards := _shards(tensor, dim, options)):
+                _chain(graph, node, tensor, coordinate, shards)
+                return True
+    return isinstance(node, Map) and _gather_first(graph, node, tensor, options)
+
+
+def _split_columns(graph: Graph, node: Call, tensor: Tensor, shards: list[_Shard], options: Options) -> None:
+    """A product for each shard, and their concatenation."""
+    column, dim = node.attributes.column, node.store.index.index(node.attributes.column.index)
+
+    def piece(shard: _Shard) -> Stored:
+        own = new_axis(min(shard.rows, int(column.extent) - shard.start))
+
+        def moved(value: Expr) -> Expr:
+            return _reading(substitute(value, {column: own.index + shard.start}), tensor, shard)
+
+        def renamed(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+            return tuple(own if axis is column else axis for axis in axes)
+
+        operands: dict[str, Operand] = {
+            name: dataclasses.replace(
+                old, value=moved(old.value), axes=renamed(old.axes), vector_axes=renamed(old.vector_axes)
+            )
+            for name, old in node.operands.items()
+        }
+        index = tuple(substitute(coordinate, {column: own.index}) for coordinate in node.store.index)
+        store = Store(renamed(node.store.axes), index, moved(node.store.value))
+        shape = tuple(map(as_index, put(node.output.shape, dim, own.extent)))
+        output = Tensor(f"{node.output.name}_from_{shard.start}", shape, node.output.dtype)
+        loops = dataclasses.replace(node.attributes, column=own)
+        graph.nodes.append(dataclasses.replace(node, output=output, operands=operands, store=store, attributes=loops))
+        return Stored(output)
+
+    pieces = [piece(shard) for shard in shards if shard.start < int(column.extent)]
+    concatenate(Builder(graph, options, node.origin, [Result(node.output.shape, node.output.dtype)]), pieces, dim)
+    graph.nodes[-1] = dataclasses.replace(graph.nodes[-1], output=node.output)
+
+
+def _reading(value: Expr, tensor: Tensor, shard: _Shard) -> Expr:
+    return replace(
+        value, lambda part: shard.load(part.index) if isinstance(part, Load) and part.tensor is tensor else None
+    )
+
+
+def _chain(graph: Graph, node: Map, tensor: Tensor, coordinate: Index, shards: list[_Shard]) -> None:
+    """Each node computes the elements that need its shard, and passes on the others."""
+    earlier: Expr = constant(0, node.output.dtype)
+    for shard in shards:
+        output = node.output if shard is shards[-1] else node.output.like(f"from_{shard.start}")
+        # An element that is in no shard's range does not read the constant, so the first node may compute it too.
+        inside = within(coordinate - shard.start, shard.rows)
+        if shard is shards[0]:
+            inside = (coordinate < shard.rows) | (coordinate >= tensor.shape[shard.dim])
+        graph.nodes.append(Map(node.origin, output, choose(inside, _reading(node.value, tensor, shard), earlier)))
+        earlier = output.element()
+
+
+def _gather_first(graph: Graph, node: Map, tensor: Tensor, options: Options) -> bool:
+    """Stores the terms of a fold that reads the constant, such as a bag of embeddings, and then folds those."""
+    guarded = {part for branch in node.value.walk(Choose) for part in branch.walk(Fold)}
+    for part in node.value.walk(Fold):
+        axes = sorted(part.body.axes, key=lambda axis: (axis not in part.over, axis.number))
+        terms = Tensor(f"{node.output.name}_terms", tuple(axis.extent for axis in axes), part.body.kind)
+        reads = any(load.tensor is tensor for load in part.body.walk(Load))
+        if reads and part not in guarded and fits_buffer(terms.shape, dense_layout(terms.shape, terms.dtype), options):
+            point = dict(zip(axes, terms.element().index, strict=True))
+            graph.nodes.append(Map(node.origin, terms, substitute(part.body, point)))
+            folded = Fold(part.operation, part.over, Load(terms, indices(axes)))
+            graph.nodes.append(node.map_terms(functools.partial(replace, replacement={part: folded}.get)))
+            return True
+    return False

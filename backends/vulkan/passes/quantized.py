@@ -1,0 +1,56 @@
+"""Lets a product of quantized weights and quantized activations read the activations as bytes."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+
+from ..access import loads_whole_texels
+from ..expr import FLOAT, Expr, Load, Op, apply
+from ..ir import Call, Graph, Map, Store, Tensor
+from ..term import replace
+from .cleanup import remove_dead_nodes
+from .cost import is_free
+from .fusion import value_at
+
+
+def is_dequantized(value: Expr) -> bool:
+    return isinstance(value, Op) and value.name == "dequantize"
+
+
+def read_quantized_activations(graph: Graph) -> None:
+    maps = {node.output: node for node in graph.nodes if isinstance(node, Map)}
+    for position, node in enumerate(graph.nodes):
+        if isinstance(node, Call) and node.kernel == "contraction" and is_dequantized(node.operands["b"].value):
+            graph.nodes[position] = _reading_bytes(node, maps)
+    remove_dead_nodes(graph)
+
+
+def _behind_views(value: Expr, maps: dict[Tensor, Map]) -> Expr:
+    while isinstance(value, Load) and is_free(value) and value.tensor in maps:
+        value = value_at(maps[value.tensor], value.index)
+    return value
+
+
+def _reading_bytes(node: Call, maps: dict[Tensor, Map]) -> Call:
+    """The scale moves to the epilogue, where it is applied once. That needs it to be the same throughout a sum."""
+    operand, loops = node.operands["a"], node.attributes
+    loads = list(operand.value.walk(Load))
+    source = _behind_views(loads[0], maps) if len(loads) == 1 else None
+    if not isinstance(source, Op) or not is_dequantized(source):
+        return node
+    integer, zero, scale = source.args
+    is_byte = [load.tensor.dtype in (torch.int8, torch.uint8) for load in integer.walk(Load)] == [True]
+    # Around a padded input, even a row's coordinates may lie outside it.
+    allowed = {*loops.batch, *loops.rows} if operand.value is loads[0] else set()
+    is_steady = all(axis in allowed for axis in zero.axes | scale.axes)
+    if not (is_byte and is_steady and loads_whole_texels(integer, loops.depth)):
+        return node
+    unscaled = replace(operand.value, {loads[0]: apply("dequantize", integer, zero, 1)}.get)
+    result = Store.result(node.store.axes, FLOAT)
+    return dataclasses.replace(
+        node,
+        operands={**node.operands, "a": dataclasses.replace(operand, value=unscaled)},
+        store=dataclasses.replace(node.store, value=replace(node.store.value, {result: result * scale}.get)),
+    )

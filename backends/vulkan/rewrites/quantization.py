@@ -1,0 +1,68 @@
+"""Brings quantized products into one form: a product of dequantized operands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed operators
+from torch.fx import Node
+
+from ..lowering.registry import operator_name
+from .editor import Editor
+
+_INTEGER_PRODUCTS = ("aten._int_mm.default", "executorch_vulkan.aten__int_mm_default.default")
+_CASTS = ("dim_order_ops._to_dim_order_copy.default", "aten._to_copy.default")
+
+
+def scale_operands(editor: Editor) -> None:
+    """torchao's int8 tensors multiply the bare integers and scale the result. Their weights are packed this way too."""
+    for product in editor.find("aten.mm.default", *_INTEGER_PRODUCTS):
+        if _is(product, *_INTEGER_PRODUCTS):
+            _scale_both(editor, product)
+        elif _is(weight := product.args[1], *_CASTS) and (found := _scaling(product, -1)):
+            _replace(editor, found[0], product.args[0], weight.args[0], found[1])
+
+
+def _is(node: Any, *names: str) -> bool:
+    return isinstance(node, Node) and operator_name(node.target) in names
+
+
+def _only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _scaling(node: Node, dim: int) -> tuple[Node, Node] | None:
+    """The multiplication that alone reads a matrix, and its factor, if that has one element per row or per column."""
+    user = _only_user(node)
+    if user is None or not _is(user, "aten.mul.Tensor") or not isinstance(factor := user.args[1], Node):
+        return None
+    value, matrix = factor.meta["val"], node.meta["val"]
+    if factor is node or not isinstance(value, torch.Tensor) or value.dim() > 2 or value.dtype != matrix.dtype:
+        return None
+    sizes = [str(size) for size in (*[1] * (2 - value.dim()), *value.shape)]  # comparing symbols would add guards
+    return (user, factor) if (sizes[dim], sizes[dim + 1]) == (str(matrix.shape[dim]), "1") else None
+
+
+def _scale_both(editor: Editor, product: Node) -> None:
+    converted = _only_user(product)
+    rows = _scaling(converted, 0) if converted is not None and _is(converted, *_CASTS) else None
+    columns = rows and _scaling(rows[0], -1)
+    if rows and columns:
+        dequantize = torch.ops.quantized_decomposed.dequantize_per_channel.default
+        scales = editor.call(columns[0], torch.ops.aten.view_copy.default, rows[1], [-1])
+        limits = (-128, 127, torch.int8)
+        x = editor.call(columns[0], dequantize, product.args[0], scales, None, 0, *limits, out_dtype=_dtype(rows[0]))
+        _replace(editor, columns[0], x, product.args[1], columns[1])
+
+
+def _dtype(node: Node) -> torch.dtype:
+    return node.meta["val"].dtype  # type: ignore[no-any-return]
+
+
+def _replace(editor: Editor, result: Node, x: Any, integers: Any, scales: Node) -> None:
+    if _dtype(integers) is torch.int8 and editor.constants.issuperset((integers, scales)):
+        dequantize = torch.ops.quantized_decomposed.dequantize_per_channel.default
+        scales = editor.call(result, torch.ops.aten.view_copy.default, scales, [-1])
+        weight = editor.call(result, dequantize, integers, scales, None, 1, -128, 127, torch.int8, out_dtype=_dtype(x))
+        result.replace_all_uses_with(editor.call(result, torch.ops.aten.mm.default, x, weight))

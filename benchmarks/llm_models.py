@@ -1,0 +1,53 @@
+"""Llama models of well-known shapes with random 4-bit weights, which never exist as floats."""
+
+from typing import Any
+
+import torch
+
+GROUP = 32
+_FIELDS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "vocab_size"),
+)
+SHAPES = {
+    "tiny": (64, 160, 2, 4, 2, 512),  # to try the benchmark itself
+    "smollm2-135m": (576, 1536, 30, 9, 3, 49152),
+    "llama-3.2-1b": (2048, 8192, 16, 32, 8, 128256),
+}
+
+
+def shape_of(name: str) -> dict[str, int]:
+    return dict(zip(_FIELDS, SHAPES[name], strict=True))
+
+
+def random_llama(name: str, *, for_xnnpack: bool = False) -> Any:
+    """Tied embeddings. XNNPACK takes 4-bit weights only with int8 activations, and leaves the embedding in floats."""
+    from torchao.quantization import IntxUnpackedToInt8Tensor
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(**shape_of(name), tie_word_embeddings=True, max_position_embeddings=8192)
+    with torch.device("meta"):
+        model = LlamaForCausalLM(config)
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    random = torch.Generator().manual_seed(0)
+
+    def weight(rows: int, width: int) -> Any:
+        integers = torch.randint(-7, 8, (rows, width), dtype=torch.int8, generator=random)
+        scales = (0.5 + torch.rand((rows, width // GROUP), generator=random)) / (8 * width**0.5)
+        zeros = torch.zeros_like(scales, dtype=torch.int8)
+        activations = "int8_asym_per_token" if for_xnnpack else None
+        return IntxUnpackedToInt8Tensor(integers, scales, zeros, torch.int4, (1, GROUP), torch.float32, activations)
+
+    for layer in model.modules():
+        if isinstance(getattr(layer, "weight", None), torch.Tensor) and layer is not model.model.embed_tokens:
+            values = weight(*layer.weight.shape) if layer.weight.dim() == 2 else torch.ones(layer.weight.shape)
+            layer.weight = torch.nn.Parameter(values, requires_grad=False)
+    table = model.lm_head.weight
+    model.model.embed_tokens.weight = torch.nn.Parameter(table.dequantize(), False) if for_xnnpack else table
+    return model.eval()
+
+
+def packed_bytes(model: Any) -> int:
+    """4 bits a weight and a float a group, with the tied embedding counted once."""
+    layers = (layer for layer in model.modules() if isinstance(layer, torch.nn.Linear))
+    return sum(layer.weight.numel() // 2 + 4 * layer.weight.scale.numel() for layer in layers)

@@ -1,0 +1,98 @@
+"""Export a Hugging Face causal language model to the GPU, and chat with it. Needs `transformers`."""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from executorch_vulkan import llm
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
+    parser.add_argument("--precision", choices=["fp32", "fp16", *llm.SCHEMES], default="int8", help="of the weights")
+    parser.add_argument("--group-size", type=int, default=32, help="4-bit weights that share a scale")
+    parser.add_argument("--fp16", action="store_true", help="with quantized weights: fp16 activations and cache")
+    parser.add_argument("--context", type=int, default=2048, help="tokens in the cache")
+    parser.add_argument("--pte", type=Path, help="keep the program here; if the file exists, load it and skip export")
+    parser.add_argument("--prompt", action="append", help="say this, and do not read the terminal; may be repeated")
+    parser.add_argument("--max-tokens", type=int, default=256, help="of one answer")
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy")
+    options = parser.parse_args()
+    if options.context < 3 or min(options.group_size, options.max_tokens) < 1 or options.temperature < 0:
+        parser.error("--context must be 3 or more, --group-size and --max-tokens positive, --temperature not negative")
+    return options
+
+
+def export(options: argparse.Namespace, path: Path) -> None:
+    print(f"Exporting {options.model} in {options.precision}...", file=sys.stderr)
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    if options.precision in llm.SCHEMES:
+        llm.quantize(model, options.precision, options.group_size)
+    settings = {"force_fp16": options.fp16 or options.precision == "fp16"}
+    chunk = min(128, options.context - 1)
+    partitioner = llm.export(model, path, context=options.context, chunk=chunk, options=settings)
+    print(f"{partitioner.report}\nWrote {path.stat().st_size / 1e6:.1f} MB", file=sys.stderr)
+
+
+def typed_lines() -> Iterator[str]:
+    try:
+        while line := input("> "):
+            yield line
+    except EOFError:
+        return
+
+
+def encode(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
+    """A model without a chat template continues the text."""
+    if tokenizer.chat_template is None:
+        return tokenizer.encode("".join(message["content"] for message in messages))
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def answer(generator: llm.Generator, tokenizer: Any, prompt: list[int], options: argparse.Namespace) -> str:
+    tokens: list[int] = []
+    shown, times = "", [time.perf_counter()]
+    for token in generator.generate(prompt, options.max_tokens, options.temperature):
+        times.append(time.perf_counter())
+        tokens.append(token)
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        if not text.endswith("\N{REPLACEMENT CHARACTER}"):  # the rest of the character is in the next token
+            print(text[len(shown) :], end="", flush=True)
+            shown = text
+    print(flush=True)
+    if len(tokens) > 1:
+        first, rate = times[1] - times[0], (len(tokens) - 1) / (times[-1] - times[1])
+        print(f"[first token after {first:.2f} s; {len(tokens)} tokens at {rate:.1f} tokens/s]", file=sys.stderr)
+    return shown
+
+
+def main() -> None:
+    options = parse_options()
+    with tempfile.TemporaryDirectory() as folder:
+        path = options.pte or Path(folder, "model.pte")
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(options.model)
+            if not path.exists():
+                export(options, path)
+        except OSError as error:
+            sys.exit(f"{options.model}: {error}")
+        generator, messages = llm.Generator(path), []
+        for line in options.prompt or typed_lines():
+            messages.append({"role": "user", "content": line})
+            prompt = encode(tokenizer, messages)
+            if len(prompt) > generator.context:
+                sys.exit(f"The conversation has {len(prompt)} tokens, and the context holds {generator.context}.")
+            messages.append({"role": "assistant", "content": answer(generator, tokenizer, prompt, options)})
+
+
+if __name__ == "__main__":
+    main()
