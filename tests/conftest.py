@@ -7,12 +7,15 @@ import torch._export.utils
 import torch.fx.traceback
 
 from executorch_vulkan import runtime
+from executorch_vulkan.backend.codegen import glslang
 from tests import harness
+from tests.shader_checks import check_shaders_as_they_compile
 
 
 def pytest_addoption(parser):
     parser.addoption("--runner", action="store_true", help="execute through the native runner, not the Python bindings")
     parser.addoption("--floor", action="store_true", help="mask the device down to what Vulkan guarantees")
+    parser.addoption("--check-shaders", action="store_true", help="validate each shader, and translate it to Metal")
 
 
 def pytest_configure(config):
@@ -30,6 +33,12 @@ def speed_up_export():
     torch.fx.traceback.NodeSource.__deepcopy__ = lambda self, memo: self
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def checked_shaders(request, tmp_path_factory):
+    if request.config.getoption("--check-shaders"):
+        glslang.compile_source = check_shaders_as_they_compile(tmp_path_factory.mktemp("shaders"))
 
 
 @pytest.fixture(autouse=True)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from executorch.exir.tensor import scalar_type_enum
 
 from .codegen.glslang import Source, compile_sources
-from .codegen.shader import Context
+from .codegen.shader import Context, Shader
 from .index import Index
 from .ir import Argument, Graph, Node, Tensor
 from .kernels import alternatives
 from .kernels.base import Alternative, Dispatch
 from .layout import Layout
-from .options import Options
-from .passes.binding import Binding, bind
+from .options import FLOOR_STORAGE_BUFFERS, Options
+from .passes.binding import Binding, bind, exceeds_floor
 from .passes.schedule import Waves, lifetimes
 from .resources import Resources
 from .sizes import SizeProgram
@@ -70,11 +71,26 @@ class Assembler:
                     elif tensor not in (*node.inputs, *node.outputs):
                         spans[tensor] = (number, number)
 
-        resources = Resources(layouts, self.weights)
-        resources.add_scratch(dict.fromkeys(spans, (0, last_wave)) if self._options.skip_memory_planning else spans)
-        resources.add_states(graph.states)
-        resources.add_constants(constants)
-        resources.places.update({tensor: resources.places[owner] for tensor, owner in owners.items()})
+        if self._options.skip_memory_planning:
+            spans = dict.fromkeys(spans, (0, last_wave))
+
+        def allocate(together: Collection[Tensor] = ()) -> Resources:
+            resources = Resources(layouts, self.weights)
+            resources.add_scratch(spans, together)
+            resources.add_states(graph.states)
+            resources.add_constants(constants)
+            resources.places.update({tensor: resources.places[owner] for tensor, owner in owners.items()})
+            return resources
+
+        # In an arena larger than one binding, the tensors that must share a binding can lie too far apart.
+        floor = [(node, dispatch.shader) for node, choices in steps for dispatch in choices[-1].dispatches]
+        resources = allocate()
+        if any(exceeds_floor(_bindings(shader, resources)) for _, shader in floor):
+            crowded = (shader.accessors for _, shader in floor if len(shader.accessors) > FLOOR_STORAGE_BUFFERS)
+            resources = allocate({owners.get(tensor, tensor) for tensors in crowded for tensor in tensors})
+            if names := [node.origin.name for node, shader in floor if exceeds_floor(_bindings(shader, resources))]:
+                message = f"{names[0]} needs a device with more than {FLOOR_STORAGE_BUFFERS} storage buffers a stage"
+                warnings.warn(f"{message}, because its tensors are too large to share a binding", stacklevel=2)
 
         def location(value: Tensor | Index) -> Json:
             place = resources.places.get(value) if isinstance(value, Tensor) and value.numel else None
@@ -115,7 +131,7 @@ class Assembler:
 
     def _dispatch(self, dispatch: Dispatch, resources: Resources, layouts: Mapping[Tensor, Layout]) -> Json:
         shader, places = dispatch.shader, resources.places
-        bindings = bind({tensor: (use.reads, use.writes) for tensor, use in shader.accessors.items()}, places)
+        bindings = _bindings(shader, resources)
         addresses = {
             tensor: (number, places[tensor].offset - binding.place.offset if len(binding.tensors) > 1 else None)
             for number, binding in enumerate(bindings)
@@ -181,6 +197,11 @@ class Assembler:
 
 
 _NOWHERE = {"buffer": 0, "offset": 0, "size": 0}
+
+
+def _bindings(shader: Shader, resources: Resources) -> list[Binding]:
+    uses = sorted(shader.accessors.items(), key=lambda item: item[1].writes)  # inputs first
+    return bind({tensor: (use.reads, use.writes) for tensor, use in uses}, resources.places)
 
 
 def _descriptor(binding: Binding) -> str:

@@ -16,6 +16,7 @@ from .kernels.base import DESKTOP, EVERY_CLASS, MOBILE_BUFFER, MOBILE_TEXTURE, S
 from .lowering.program import lower_program
 from .options import Options
 from .passes.attention import fuse_attention
+from .passes.binding import copy_excess_operands
 from .passes.cleanup import remove_result_copies
 from .passes.fusion import fuse
 from .passes.in_place import update_in_place
@@ -57,6 +58,7 @@ def optimized_graph(program: ExportedProgram, options: Options) -> Graph:
         _run(fuse_attention, graph)
         _run(read_quantized_activations, graph)
         _run(fuse, graph)
+    _run(copy_excess_operands, graph)
     return graph
 
 

@@ -217,6 +217,7 @@ class Graph:
     states: dict[Tensor, Tensor] = field(default_factory=dict)  # each state, and its value after the call
     symbols: dict[Symbol, SymbolSource] = field(default_factory=dict)
     requirements: dict[Index, str] = field(default_factory=dict)  # conditions on sizes, with what they mean
+    computed: dict[Tensor, str] = field(default_factory=dict)  # the FX node whose value a tensor holds, for `verify`
 
     @property
     def input_tensors(self) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from .codegen.accessors import image_format
@@ -34,9 +34,9 @@ class Resources:
         self.images.append({"format": image_format(layout.dtype), "dimensions": len(extents), **sides, **fields})
         return Place(len(self.images) - 1, is_image=True)
 
-    def add_scratch(self, spans: Spans) -> None:
+    def add_scratch(self, spans: Spans, together: Collection[Tensor]) -> None:
         sizes = {tensor: aligned(self._size(tensor)) for tensor in spans if self._layouts[tensor].is_buffer}
-        offsets = place_in_arenas(sizes, spans)
+        offsets = place_in_arenas(sizes, spans, together)
         for arena in sorted({arena for arena, _ in offsets.values()}):
             members = {tensor: offset for tensor, (own, offset) in offsets.items() if own == arena}
             buffer = self._add_buffer("Scratch", max(offset + sizes[tensor] for tensor, offset in members.items()))

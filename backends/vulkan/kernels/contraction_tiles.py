@@ -38,10 +38,19 @@ class Family:
 
 
 FP32 = Family(
-    [Tile(128, 128, 16, 16, 16), Tile(64, 64, 32, 8, 16), Tile(128, 32, 16, 16, 8), Tile(32, 32, 32, 16, 8)], 1, 4e11, 20
+    [Tile(128, 128, 16, 16, 16), Tile(64, 64, 32, 8, 16), Tile(128, 32, 16, 16, 8), Tile(32, 32, 32, 16, 8)],
+    1,
+    4e11,
+    20,
 )
 MATRIX = Family(
-    [Tile(128, 128, 32, 2, 4), Tile(64, 64, 64, 2, 2), Tile(128, 32, 32, 4, 1), Tile(32, 64, 64, 2, 2), Tile(32, 32, 64, 2, 2)],
+    [
+        Tile(128, 128, 32, 2, 4),
+        Tile(64, 64, 64, 2, 2),
+        Tile(128, 32, 32, 4, 1),
+        Tile(32, 64, 64, 2, 2),
+        Tile(32, 32, 64, 2, 2),
+    ],
     32,
     5e12,
     100,
@@ -72,4 +81,6 @@ def ranked_tilings(family: Family, batches: int, rows: int, columns: int, depth:
         combine = _DISPATCH_LATENCY + 8 * splits * batches * rows * columns / _CACHE_BANDWIDTH if splits > 1 else 0
         return (1 + math.ceil(depth / splits / tile.depth)) * step + combine
 
-    return sorted((min((Tiling(tile, splits) for splits in _SPLITS), key=seconds) for tile in family.tiles), key=seconds)
+    return sorted(
+        (min((Tiling(tile, splits) for splits in _SPLITS), key=seconds) for tile in family.tiles), key=seconds
+    )

@@ -63,7 +63,8 @@ def lowers(*operators: str, on_constants: OnConstants = "fold") -> Callable[[F],
 
 def aten_operator(target: Any) -> Any:
     """The PyTorch operator behind an Edge one."""
-    return target if isinstance(target, torch._ops.OpOverload) else getattr(target, "_op", target)
+    is_aten = isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return target if is_aten else getattr(target, "_op", target)
 
 
 def operator_name(target: Any) -> str:

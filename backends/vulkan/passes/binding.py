@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..ir import Tensor
+from ..ir import Graph, Node, Tensor, Update, copy_node
 from ..options import FLOOR_BINDING_BYTES, FLOOR_STORAGE_BUFFERS
 
 # A larger constant is a buffer of its own, which other methods can share. Smaller ones are pooled.
@@ -15,6 +15,30 @@ _OWN_BUFFER_NUMEL = 1 << 14
 
 def has_own_buffer(tensor: Tensor) -> bool:
     return tensor.is_constant and tensor.numel >= _OWN_BUFFER_NUMEL
+
+
+def possible_states(graph: Graph) -> set[Tensor]:
+    """The tensors that may end up in a state's buffer."""
+    updated = (node.output for node in graph.nodes if isinstance(node, Update))
+    return {*graph.states, *graph.states.values(), *updated}
+
+
+def copy_excess_operands(graph: Graph) -> None:
+    """Where a node needs too many separate buffers, copy the smallest among the activations, which share one."""
+    states = possible_states(graph)
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        base = node.base if isinstance(node, Update) else None
+        separate = [
+            tensor for tensor in node.inputs if tensor is not base and (tensor in states or has_own_buffer(tensor))
+        ]
+        uses_pool = any(tensor.is_constant and not has_own_buffer(tensor) for tensor in node.inputs)
+        room = FLOOR_STORAGE_BUFFERS - 1 - uses_pool - (node.output in states)
+        for tensor in sorted(separate, key=lambda tensor: -tensor.numel)[room:]:
+            nodes.append(copy_node(node.origin, tensor, tensor.like("copy")))
+            node = node.reading(tensor, nodes[-1].output)
+        nodes.append(node)
+    graph.nodes = nodes
 
 
 @dataclass(frozen=True)
@@ -41,10 +65,14 @@ class Binding:
         return Binding(place, self.tensors + other.tensors, self.reads or other.reads, self.writes or other.writes)
 
 
+def exceeds_floor(bindings: list[Binding]) -> bool:
+    return sum(not binding.place.is_image for binding in bindings) > FLOOR_STORAGE_BUFFERS
+
+
 def bind(uses: Mapping[Tensor, tuple[bool, bool]], places: Mapping[Tensor, Place]) -> list[Binding]:
     """`uses` says whether each tensor is read and written. Exact ranges keep barriers few, so join no more than needed."""
     bindings = [Binding(places[tensor], (tensor,), *use) for tensor, use in uses.items()]
-    while sum(not binding.place.is_image for binding in bindings) > FLOOR_STORAGE_BUFFERS:
+    while exceeds_floor(bindings):
         pairs = [
             (a, b)
             for a, b in itertools.combinations(bindings, 2)

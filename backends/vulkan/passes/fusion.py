@@ -13,7 +13,7 @@ from ..expr import Expr, Load
 from ..index import Shape, indices
 from ..ir import Call, Graph, Map, Node, Store, Tensor, Update
 from ..term import replace, substitute
-from .binding import has_own_buffer
+from .binding import has_own_buffer, possible_states
 from .cleanup import remove_result_copies
 from .cost import arithmetic, fold_work, has_fold, is_free, points, reads_per_element, row_axes
 
@@ -69,8 +69,7 @@ class _Fusion:
         self._graph, self._results = graph, graph.results
         self._nodes = dict(enumerate(graph.nodes))
         self._readers = {tensor: set(positions) for tensor, positions in graph.readers().items()}
-        updated = (node.output for node in graph.nodes if isinstance(node, Update))
-        self._maybe_state = {*graph.states, *graph.states.values(), *updated}
+        self._maybe_state = possible_states(graph)
 
     def _set(self, position: int, node: Node | None) -> None:
         for tensor in self._nodes[position].inputs:

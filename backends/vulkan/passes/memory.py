@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from ..ir import Tensor
@@ -38,15 +38,19 @@ def _place_in_order(tensors: list[Tensor], sizes: Mapping[Tensor, int], spans: S
     return offsets
 
 
-def place_in_arenas(sizes: Mapping[Tensor, int], spans: Spans) -> dict[Tensor, tuple[int, int]]:
-    """Each tensor's arena and offset: the best of a few greedy orders."""
+def place_in_arenas(
+    sizes: Mapping[Tensor, int], spans: Spans, first: Collection[Tensor] = ()
+) -> dict[Tensor, tuple[int, int]]:
+    """Each tensor's arena and offset: the best of a few greedy orders. Those in `first` lie close together."""
     orders = (
         lambda t: -sizes[t],
         lambda t: -sizes[t] * (spans[t][1] - spans[t][0] + 1),
         lambda t: (spans[t][0], -sizes[t]),
         lambda t: (-spans[t][1], -sizes[t]),
     )
-    attempts = (_place_in_order(sorted(sizes, key=order), sizes, spans) for order in orders)
+    early = sorted((tensor for tensor in sizes if tensor in first), key=sizes.__getitem__)
+    others = [tensor for tensor in sizes if tensor not in first]
+    attempts = (_place_in_order([*early, *sorted(others, key=order)], sizes, spans) for order in orders)
     best = min(attempts, key=lambda offsets: max((offsets[t] + sizes[t] for t in sizes), default=0))
     return {tensor: divmod(offset, _LARGEST_ARENA) for tensor, offset in best.items()}
 

@@ -1,0 +1,169 @@
+"""Finds the first step at which the GPU's result leaves PyTorch's."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.exir import EdgeCompileConfig, to_edge, to_edge_transform_and_lower
+from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.lowered_backend_module import LoweredBackendModule
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from executorch_vulkan import runner, runtime
+from executorch_vulkan.backend.compiler import assemble, optimized_graph
+from executorch_vulkan.backend.ir import Argument, Graph, Origin, Tensor, copy_node
+from executorch_vulkan.backend.options import Options
+from executorch_vulkan.backend.passes.precision import half_tensors
+from executorch_vulkan.partitioner.partitioner import VulkanPartitioner
+
+_DEFAULT_TOLERANCES = {False: 1e-3, True: 2e-2}  # without and with fp16
+_UNCHECKED = EdgeCompileConfig(_check_ir_validity=False)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One step's result on the GPU against the same node's in eager PyTorch."""
+
+    node: str
+    operators: tuple[str, ...]  # everything fused into the step
+    module: str
+    source: str
+    error: float  # relative L2; infinite where NaNs, infinities or integers differ
+    largest: float  # the greatest finite magnitude in eager's result
+    stored_as_fp16: bool
+
+    @property
+    def overflows_fp16(self) -> bool:
+        return self.stored_as_fp16 and self.largest > torch.finfo(torch.float16).max
+
+
+@dataclass(frozen=True)
+class Verification:
+    """True if every step is within the tolerance."""
+
+    steps: list[Comparison]
+    tolerance: float
+
+    @property
+    def first_divergence(self) -> Comparison | None:
+        return next((step for step in self.steps if step.error > self.tolerance), None)
+
+    def __bool__(self) -> bool:
+        return self.first_divergence is None
+
+    def __str__(self) -> str:
+        step = self.first_divergence
+        if step is None:
+            worst = max((step.error for step in self.steps), default=0)
+            return f"All {len(self.steps)} steps match eager PyTorch; the largest error is {worst:.1e}."
+        lines = [
+            f"{step.node} is the first to diverge: its error is {step.error:.1e}, above {self.tolerance:.1e}.",
+            f"  operators: {', '.join(step.operators)}",
+            f"  module:    {step.module or '(top level)'}",
+            f"  source:    {step.source or 'unknown'}",
+        ]
+        if step.stored_as_fp16:
+            cause = f"reaches {step.largest:.3g}, which overflows fp16" if step.overflows_fp16 else "is stored in fp16"
+            lines.append(f"Its result {cause}. The option fp32_modules=[{step.module!r}] keeps the module in fp32.")
+        return "\n".join(lines)
+
+
+def verify(
+    exported_program: ExportedProgram,
+    inputs: Sequence[Any],
+    compile_options: Mapping[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    **runtime_options: runtime.OptionValue,
+) -> Verification:
+    """Runs one call on the device, fused as in production, and compares each step's result with eager PyTorch's.
+
+    Each partition gets eager's inputs, and state starts from its exported value.
+    """
+    partitioner = VulkanPartitioner(compile_options)
+    edge = to_edge_transform_and_lower(exported_program, partitioner=[partitioner], compile_config=_UNCHECKED)
+    program = edge.exported_program()
+    values = _eager_values(program, pytree.tree_leaves(tuple(inputs)))
+    steps = []
+    for node in program.graph.find_nodes(op="call_function", target=executorch_call_delegate):
+        delegate, *arguments = (values[source.name] for source in node.args)
+        steps += _compare_partition(delegate.original_module, arguments, partitioner.options, runtime_options)
+    default = _DEFAULT_TOLERANCES[partitioner.options.force_fp16]
+    return Verification(steps, default if tolerance is None else tolerance)
+
+
+def _eager_values(program: ExportedProgram, inputs: Sequence[Any]) -> dict[str, Any]:
+    """Every node's value, by name."""
+    specs, stored = program.graph_signature.input_specs, {**program.constants, **program.state_dict}
+    wanted = sum(spec.target is None for spec in specs)
+    if len(inputs) != wanted:
+        raise ValueError(f"the program takes {wanted} inputs, not {len(inputs)}")
+    given = iter(inputs)
+    interpreter = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
+    with torch.no_grad():
+        interpreter.run(*(next(given) if spec.target is None else stored[spec.target] for spec in specs))
+    return {node.name: value for node, value in interpreter.env.items()}
+
+
+def _compare_partition(
+    partition: ExportedProgram, inputs: Sequence[Any], options: Options, runtime_options: Mapping[str, Any]
+) -> list[Comparison]:
+    options = dataclasses.replace(options, external_constants_max_data_bytes=None)
+    graph = optimized_graph(partition := copy.deepcopy(partition), options)
+    values, half = _eager_values(partition, inputs), half_tensors(graph, options)
+    results = [argument for argument in graph.outputs if isinstance(argument.value, Tensor)]
+    taps = _add_taps(graph)
+    graph.outputs = [*results, *(Argument(tap, tuple(range(len(tap.shape)))) for _, _, tap in taps)]
+    tensors = [*graph.output_tensors[: len(results)], *(tensor for _, tensor, _ in taps)]
+    expected = [values[graph.computed[tensor]] for tensor in tensors]
+
+    compiled = assemble(graph, options)
+    stand_in = to_edge(torch.export.export(_Results(expected), tuple(inputs)), compile_config=_UNCHECKED)
+    module = LoweredBackendModule(
+        stand_in.exported_program(), runtime.BACKEND_ID, compiled.processed_bytes, [], compiled.data_store_output
+    )
+    (actual,) = runner.run(module.buffer(extract_delegate_segments=True), [inputs], **runtime_options).outputs
+    pairs = zip(taps, actual[len(results) :], expected[len(results) :], strict=True)
+    return [_comparison(origin, got, wanted, tensor in half) for (origin, tensor, _), got, wanted in pairs]
+
+
+def _add_taps(graph: Graph) -> list[tuple[Origin, Tensor, Tensor]]:
+    """Copy out each step's result. This comes after fusion, so that the kernels are the ones that production runs."""
+    nodes, taps = [], []
+    for node in graph.nodes:
+        nodes.append(node)
+        if node.output in graph.computed:
+            taps.append((node.origin, node.output, node.output.like("seen")))
+            nodes.append(copy_node(*taps[-1]))
+    graph.nodes = nodes
+    return taps
+
+
+class _Results(torch.nn.Module):
+    """Has a partition's signature with the taps added, which is all that ExecuTorch needs to call the delegate."""
+
+    def __init__(self, like: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._types = [(tensor.shape, tensor.dtype) for tensor in like]
+
+    def forward(self, *_: Any) -> list[torch.Tensor]:
+        return [torch.empty(shape, dtype=dtype) for shape, dtype in self._types]
+
+
+def _comparison(origin: Origin, actual: torch.Tensor, expected: torch.Tensor, is_half: bool) -> Comparison:
+    finite = expected.isfinite()
+    got, wanted = actual[finite].double(), expected[finite].double()
+    exact = ~finite if expected.is_floating_point() else finite
+    agrees = torch.allclose(actual[exact], expected[exact], rtol=0, atol=0, equal_nan=True) and bool(
+        got.isfinite().all()
+    )
+    error = float((got - wanted).norm() / wanted.norm().clamp(min=1e-30)) if agrees else math.inf
+    largest = float(wanted.abs().max()) if wanted.numel() else 0.0
+    return Comparison(origin.name, origin.operators, origin.module, origin.source, error, largest, is_half)

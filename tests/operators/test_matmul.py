@@ -1,0 +1,95 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+from executorch_vulkan.backend.codegen.glslang import knows_extension
+from executorch_vulkan.backend.kernels import contraction
+from executorch_vulkan.backend.kernels.contraction_tiles import FP32, MATRIX, Tiling
+from tests.harness import BUFFERS, check, check_every_alternative
+
+FP16 = {"force_fp16": True}
+# Each factor and the stored result round to 11 bits.
+FP16_TOLERANCE = 4e-3
+
+
+def matrix_side(device):
+    """Of the cooperative matrices that can be tested here, if any."""
+    sides = [shape[0] for shape in device.matrix_shapes if shape in ([16] * 3, [8] * 3)]
+    return max(sides) if sides and knows_extension("GL_KHR_cooperative_matrix") else None
+
+
+def test_products_of_run_time_operands():
+    def products(a, b, c, bias):
+        return a[0] @ b[0], a @ b, a @ c.mT, torch.addmm(bias, a[1], b[1], beta=-2, alpha=0.5), a[0].T @ a[1]
+
+    inputs = (torch.randn(2, 37, 19), torch.randn(2, 19, 13), torch.randn(2, 10, 19), torch.randn(13))
+    assert {"gemm_registers", "gemm_shared_weights"} <= check_every_alternative(products, inputs)
+
+
+def test_degenerate_products():
+    def products(a, b, nan, whole):
+        no_depth, ignored = a[:, :0] @ b[:0], torch.addmm(nan, a, b, beta=0)
+        return a[:, :1] @ b[:1], a @ b[:, :1], a[:1] @ b, no_depth, ignored, whole @ whole.T
+
+    whole = torch.randint(-(2**20), 2**20, (3, 5))
+    check(products, (torch.randn(5, 6), torch.randn(6, 7), torch.full((7,), torch.nan), whole))
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(37, 21), (256, 72)])
+def test_one_program_serves_every_row_count(inputs, outputs):
+    model = nn.Sequential(nn.Linear(inputs, outputs), nn.ReLU(), nn.Linear(outputs, 5, bias=False))
+    calls = [(torch.randn(rows, inputs),) for rows in (70, 1, 7, 9, 2, 70)]
+    ran = check_every_alternative(model, *calls, dynamic_shapes=[{0: Dim("rows", min=1, max=70)}])
+    assert {"gemv", "gemv_rows", "gemm_registers"} <= ran
+
+
+def test_fp16(device):
+    model = nn.Sequential(nn.Linear(40, 52), nn.ReLU(), nn.Linear(52, 23))
+    ran = check_every_alternative(model, (torch.randn(2, 35, 40),), options=FP16, tolerance=FP16_TOLERANCE)
+    assert ("gemm_registers_fp16" in ran) == ("Float16" in device.features)
+    assert any(name.startswith("gemm_matrix") for name in ran) == (matrix_side(device) is not None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_model_in_a_16_bit_dtype(dtype):
+    model = nn.Linear(24, 10).to(dtype)
+    check(model, (torch.randn(11, 24).to(dtype),), tolerance=2 * torch.finfo(dtype).eps)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(20, 140, 3, padding=1)
+
+    def forward(self, x, residual):
+        return F.relu(self.conv(x) + residual)
+
+
+@pytest.mark.parametrize(
+    ("family", "tile"),
+    [
+        pytest.param(f, tile, id=f"{name}-{tile.rows}x{tile.columns}")
+        for name, f in (("fp32", FP32), ("matrix", MATRIX))
+        for tile in f.tiles
+    ],
+)
+def test_every_staged_tile_whole_and_split(family, tile, monkeypatch, device):
+    tilings = [Tiling(tile, 1), Tiling(tile, 3)]
+    ranked = contraction.ranked_tilings
+    monkeypatch.setattr(contraction, "ranked_tilings", lambda f, *sizes: tilings if f is family else ranked(f, *sizes))
+    monkeypatch.setattr(contraction, "_FEWEST_TUNED_FLOPS", 0)
+    if family is MATRIX and matrix_side(device) is None:
+        pytest.skip("the device or glslang has no cooperative matrices")
+    if family is FP32 and tile.grid_rows * tile.grid_columns > device.limits["invocations"]:
+        pytest.skip("the device's workgroups are too small")
+    prefix = "gemm_shared" if family is FP32 else f"gemm_matrix{matrix_side(device)}"
+    check(
+        Block(),
+        (torch.randn(1, 20, 11, 13), torch.randn(1, 140, 11, 13)),
+        variants=[BUFFERS],
+        options=FP16 if family is MATRIX else None,
+        tolerance=FP16_TOLERANCE if family is MATRIX else 1e-4,
+        runs=[{"prefer": [f"{prefix}_{tiling.name}"]} for tiling in tilings],
+    )

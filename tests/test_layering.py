@@ -1,0 +1,51 @@
+"""Imports point one way: command line, public API, partitioner, backend."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1] / "src" / "executorch_vulkan"
+# Each layer may import itself and those before it. The longest matching prefix decides.
+LAYERS = [
+    ["shaders", "runtime", "runner", "_native"],
+    ["backend"],
+    ["backend.codegen"],
+    ["backend.kernels"],
+    ["backend.lowering"],
+    ["backend.rewrites", "backend.passes"],
+    ["backend.resources", "backend.assembler", "backend.compiler"],
+    ["partitioner"],
+    [""],
+    ["cli"],
+]
+
+
+def layer(module):
+    name = module.removeprefix("executorch_vulkan").lstrip(".")
+    matches = [
+        (len(p), rank) for rank, group in enumerate(LAYERS) for p in group if not p or f"{name}.".startswith(f"{p}.")
+    ]
+    return max(matches)[1]
+
+
+def imports():
+    """Each module, with each name that it imports."""
+    folders = [PACKAGE, *(path for path in PACKAGE.iterdir() if path.is_symlink())]
+    for path in {path for folder in folders for path in folder.rglob("*.py")}:
+        parts = ("executorch_vulkan", *path.relative_to(PACKAGE).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((".".join(parts), alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                source = resolve_name("." * node.level + (node.module or ""), ".".join(parts[:-1]))
+                yield from ((".".join(parts), f"{source}.{alias.name}") for alias in node.names)
+
+
+def test_no_import_goes_against_the_layers():
+    own = [(module, name) for module, name in imports() if name.startswith("executorch_vulkan")]
+    assert any(module.startswith("executorch_vulkan.backend.passes") for module, _ in own)
+    assert [(module, name) for module, name in own if layer(name) > layer(module)] == []
+
+
+def test_nothing_builds_on_the_in_tree_backend():
+    assert [(module, name) for module, name in imports() if name.startswith("executorch.backends.vulkan")] == []

@@ -1,0 +1,61 @@
+import pytest
+import torch
+from torch import nn
+
+import executorch_vulkan
+from executorch_vulkan.backend.codegen import glslang
+from tests.harness import BUFFERS, export
+
+
+def network():
+    first = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+    return nn.Sequential(first, nn.Conv2d(8, 8, 3, groups=8), nn.Conv2d(8, 5, 1))
+
+
+INPUTS = (torch.linspace(-1, 1, 192).view(1, 3, 8, 8),)
+
+
+def test_a_right_model_passes():
+    result = executorch_vulkan.verify(export(network(), INPUTS), INPUTS, BUFFERS, validate=True)
+    assert result
+    assert [step.module for step in result.steps] == ["0.0", "1", "2"]
+    assert "All 3 steps match" in str(result)
+
+
+def test_a_fault_planted_in_one_kernel_is_found(monkeypatch):
+    compile_source = glslang.compile_source
+
+    def with_fault(source):
+        if source.file == "depthwise.comp":
+            source = glslang.Source(source.file, source.defines, source.hooks.replace("result[1]", "result[0]"))
+        return compile_source(source)
+
+    monkeypatch.setattr(glslang, "compile_source", with_fault)
+    result = executorch_vulkan.verify(export(network(), INPUTS), INPUTS, BUFFERS)
+    assert not result
+    assert (result.first_divergence.module, result.first_divergence.operators) == ("1", ("aten.convolution.default",))
+
+
+class Overflowing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.large, self.last = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4)
+        self.large.weight.data *= 5000
+
+    def forward(self, x):
+        return self.last(self.large(self.first(x)))
+
+
+def test_an_fp16_overflow_is_named_and_cured():
+    inputs = (torch.randn(3, 8) * 100,)
+    program, options = export(Overflowing(), inputs), {**BUFFERS, "force_fp16": True}
+    result = executorch_vulkan.verify(program, inputs, options)
+    assert (result.first_divergence.module, result.first_divergence.overflows_fp16) == ("large", True)
+    assert result.first_divergence.source.startswith("test_verification.py:")
+    assert "fp32_modules=['large']" in str(result)
+    assert executorch_vulkan.verify(program, inputs, {**options, "fp32_modules": ["large"]})
+
+
+def test_the_wrong_number_of_inputs_is_named():
+    with pytest.raises(ValueError, match="takes 1 inputs, not 2"):
+        executorch_vulkan.verify(export(torch.relu, INPUTS), INPUTS * 2, BUFFERS)
