@@ -22,8 +22,10 @@ from ..backend.options import Options
 from ..backend.rewrites.editor import constant_nodes
 from .filters import Filters
 from .grouping import boundary_objections, group
+from .non_core import retarget_non_core
 from .ownership import TAG, tag_constants, tag_states
 from .report import Declined, Report
+from .retarget import retarget_attention
 from .support import Support
 
 
@@ -49,6 +51,10 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         self._delegation = DelegationSpec(
             VulkanAotBackend.__name__, [CompileSpec(OPTIONS_KEY, self.options.to_bytes())]
         )
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        program = retarget_non_core(exported_program, self.options, self._filters)
+        return retarget_attention(program, self.options, self._filters)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         tags: dict[str, DelegationSpec] = {}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from executorch.exir.tensor import dim_order_from_stride
+from torch._dispatch.python import enable_python_dispatcher
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.operator_schemas import normalize_function
@@ -64,7 +65,7 @@ def _retarget(node: Node, support: Support) -> None:
     def insert(operator: Any, *args: Any, **kwargs: Any) -> Node:
         with node.graph.inserting_before(node):
             new = node.graph.call_function(operator, args, kwargs)
-        with expected.fake_mode:
+        with expected.fake_mode, enable_python_dispatcher():
             new.meta = {**node.meta, "val": operator(*torch.fx.node.map_arg(args, lambda n: n.meta["val"]), **kwargs)}
         return new
 
