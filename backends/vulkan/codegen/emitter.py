@@ -229,7 +229,7 @@ class Emitter:
 
         def stays_in_texel(run: Run) -> bool:
             points = _spread((*texel, lane), [run], ())
-            return len({point[:-1] for point in points}) == 1 and all(point[-1].static is not None for point in points)
+            return len({point[:-1] for point in points}) == 1 and all(point[-1].static in range(4) for point in points)
 
         results = []
         for *place, position in _spread((*texel, lane), runs, [run for run in runs if not stays_in_texel(run)]):

@@ -59,7 +59,7 @@ def _standardize(op: Builder, x: Value, dims: Sequence[int], eps: Any) -> tuple[
     mean = rows.mean()
     scale = mapped(rows.variance(mean), lambda variance: apply("rsqrt", variance + eps))
     standard = View(x.shape, FLOAT, lambda *i: (x.at(*i) - mean.broadcast_at(*i)) * scale.broadcast_at(*i))
-    saved = zip((mean, scale), op.results[1:], strict=True)
+    saved = zip((mean, scale), op.results[1:3], strict=True)
     return standard, [op.map(reshaped(value, result.shape).at, result.shape, result.dtype) for value, result in saved]
 
 
@@ -89,6 +89,24 @@ def batch_norm_of_batch(
 ) -> list[Value]:
     standard, saved = _standardize(op, x, [0, *range(2, x.rank)], eps)
     return [op.map(lambda *index: _affine(standard.at(*index), weight, bias, index[1])), *saved]
+
+
+@lowers("aten._native_batch_norm_legit_functional.default")
+def batch_norm_tracking(
+    op: Builder, x: Value, weight: Value | None, bias: Value | None, mean: Value, var: Value, *rest: Any
+) -> list[Value]:
+    """Its last two results are the running statistics after the call."""
+    training, momentum, eps = rest
+    if not training:
+        return [*batch_norm(op, x, weight, bias, mean, var, momentum, eps)[:3], op.store(mean), op.store(var)]
+    rows = Rows(op, x, [0, *range(2, x.rank)])
+    batch_mean = rows.mean()
+
+    def blend(old: Value, new: Value) -> Value:
+        return op.map(lambda c: old.at(c) * (1 - momentum) + rows.at(new, c) * momentum, old.shape, old.dtype)
+
+    results = batch_norm_of_batch(op, x, weight, bias, training, momentum, eps)
+    return [*results, blend(mean, batch_mean), blend(var, rows.variance(batch_mean, 1))]
 
 
 @lowers("aten._native_batch_norm_legit_no_training.default")
