@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Installs the toolchain and the Python packages, and builds. Each stage leaves a stamp and runs again only when
-# its inputs change; none deletes anything. Output goes to stderr, since stdout belongs to the user's command.
+# its inputs change. Output goes to stderr, since stdout belongs to the user's command.
 
 TORCH=torch==2.13.0
 EXECUTORCH=executorch==1.5.1
@@ -98,6 +98,8 @@ install_toolchain() {
     say "conda-forge could not supply the toolchain; trying the system's package manager"
     install_system_toolchain
   fi
+  # CMake remembers where the last toolchain was.
+  rm -f "$VENV/build-stamp" "$ROOT/build/editable/CMakeCache.txt"
   toolchain_wanted >"$(toolchain_stamp)"
 }
 
