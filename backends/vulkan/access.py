@@ -5,7 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .expr import Choose, Expr, Fold, Load
-from .index import Axis, Index, Shape, as_index, ceil_div, coefficients, flatten, new_axis, product
+from .index import (
+    Axis,
+    Binary,
+    Index,
+    Quotient,
+    Remainder,
+    Shape,
+    as_index,
+    ceil_div,
+    coefficients,
+    flatten,
+    new_axis,
+    product,
+)
 from .ir import Store
 from .term import substitute
 
@@ -63,7 +76,18 @@ def invert(load: Load, axes: Sequence[Axis], element: Shape) -> dict[Axis, Index
     """The point of the axes at which a load reads `element`, if it reads each element exactly once.
 
     Finds any reshape followed by a permutation: there the position is a mixed-radix number in the axes.
+    An axis that then merges dimensions, as when heads are joined, is first split into them.
     """
+    for part in flatten(load.index, load.tensor.shape).walk(Binary):
+        merged, size = part.left.atom, part.right
+        is_division = isinstance(part, (Quotient, Remainder)) and isinstance(size.static, int)
+        if is_division and isinstance(merged, Axis) and merged in axes and merged.extent % size == 0:
+            outer, inner = new_axis(merged.extent // size), new_axis(size)
+            finer = substitute(load, {merged: outer.index * size + inner.index})
+            found = invert(finer, [*(axis for axis in axes if axis is not merged), outer, inner], element)
+            if found is not None:
+                found[merged] = found.pop(outer, 0) * size + found.pop(inner)
+            return found
     shape = load.tensor.shape
     strides = coefficients(flatten(load.index, shape))
     remaining = [axis for axis in axes if axis.extent != 1]

@@ -24,6 +24,7 @@ from .fusion import value_at
 # Whether each gives zeros for a row that is all -inf.
 _SOFTMAXES = {("aten._softmax.default",): False, ("aten._safe_softmax.default",): True}
 _LONGEST_CHAIN = 24  # operators between the first product and the softmax
+_LARGEST_HEAD = 256  # no tile holds a larger one, so two products are quicker
 _MOST_INPUTS, _MOST_OWN_BUFFERS = 12, 2  # as for any fused node
 
 
@@ -70,7 +71,7 @@ class _Matcher:
     ) -> Call | None:
         key, chain = second.attributes.depth, list[Node]()
         found = self._softmax_behind(second.operands[weights].value, chain)
-        if found is None:
+        if found is None or not self._is_private(chain, second):
             return None
         softmax, index = found
         (source,) = softmax.inputs
@@ -83,10 +84,10 @@ class _Matcher:
             loops = Attention(
                 batch, query, key, new_axis(first.attributes.depth.extent), width, _SOFTMAXES[softmax.origin.operators]
             )
-            parts = [first, *between, *reversed(chain), second]
             operands = _scores(loops, first, between, Load(source, index))
-            if operands is None or not self._is_private(parts):
+            if operands is None or max(loops.depth.extent.high, width.extent.high) > _LARGEST_HEAD:
                 continue
+            parts = [first, *between, *reversed(chain), second]
             q, k, score = operands
             axes = (*batch, query, width)
             store = Store(axes, second.store.index, _with_result(second.store.value, Store.result(axes, FLOAT)))
@@ -130,11 +131,10 @@ class _Matcher:
                     between.append(node)
             yield first, between
 
-    def _is_private(self, parts: list[Node]) -> bool:
-        """Whether nothing else needs the scores or the weights."""
-        return all(
-            part.output not in self._results and set(self._readers[part.output]) <= set(parts) for part in parts[:-1]
-        )
+    def _is_private(self, chain: list[Node], second: Call) -> bool:
+        """Whether nothing else needs the weights."""
+        own = {*chain, second}
+        return all(node.output not in self._results and own.issuperset(self._readers[node.output]) for node in chain)
 
 
 def _scores(loops: Attention, first: Call, between: list[Map], score: Expr) -> tuple[Expr, Expr, Expr] | None:

@@ -29,7 +29,8 @@ _FEWEST_ROWS, _LONGEST_LONE_ROW = 16, 1 << 14
 
 def fuse(graph: Graph) -> None:
     # Epilogues are free, so they get their pick before anything moves into loaders or is computed twice.
-    for cautious in (True, False):
+    # A norm that is written out takes two more rounds: a statistic moves into its reader only once it has its fold.
+    for cautious in (True, False, False):
         _Fusion(graph).inline_maps(cautious=cautious)
         remove_result_copies(graph)
         rebase_updates(graph)
@@ -150,6 +151,9 @@ class _Fusion:
                 _MOST_LOADER_INPUTS if repeats <= 1 else 1
             )
             is_light = self._is_cheap(producer) and arithmetic(producer.value) <= 2 and repeats <= 1
+            # A row's statistic is better applied by the norm that computes it, which is a dispatch anyway.
+            added = set(value.walk(Load)).difference(operand.value.walk(Load))
+            is_light &= all(load.tensor.is_constant or operand.vector_axes[0] in load.axes for load in added)
             if not (free or is_selection or is_light):
                 return False
         return free or self._bears(producer, reads_per_element(kernel.store.value, kernel.store.axes, tensor))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from ..access import loop_order, stored_dimension, vector_dimension
-from ..expr import Fold, Load
+from ..expr import Fold, Load, Lookup
 from ..index import Axis
 from ..ir import Call, Graph, Map, Node, Operand, Origin, Tensor, Update, copy_node
 from ..layout import Layout, dense_layout, order_packing, padded_layout
@@ -165,7 +165,9 @@ class _Assignment:
     def _inherited_order(self, node: Map) -> Order | None:
         """The order in which the map walks through its largest input."""
         loads = [load for load in node.loads if not load.tensor.is_constant and self._layouts[load.tensor].order]
-        for load in sorted(loads, key=lambda load: -load.tensor.numel):
+        # The ids of an embedding are no guide: what matters is the table's rows.
+        ids = {load for lookup in node.value.walk(Lookup) for load in lookup.walk(Load)}
+        for load in sorted((load for load in loads if load not in ids), key=lambda load: -load.tensor.numel):
             source = self._layouts[load.tensor].order
             packed = next((axis for axis in node.axes if vector_dimension(load.index, axis) == source[-1]), None)
             if packed is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
@@ -12,6 +13,7 @@ from torch.fx import Node
 
 from ..lowering.nodes import is_foldable
 from ..lowering.registry import operator_name
+from ..options import Options
 
 
 def constant_nodes(graph: torch.fx.Graph, program: ExportedProgram) -> set[Node]:
@@ -30,8 +32,8 @@ def constant_nodes(graph: torch.fx.Graph, program: ExportedProgram) -> set[Node]
 
 
 class Editor:
-    def __init__(self, program: ExportedProgram) -> None:
-        self.program, self.graph = program, program.graph
+    def __init__(self, program: ExportedProgram, options: Options) -> None:
+        self.program, self.graph, self.options = program, program.graph, options
         self.constants = constant_nodes(self.graph, program)
         self._fake_mode = detect_fake_mode([node.meta.get("val") for node in self.graph.nodes])
 
@@ -45,7 +47,7 @@ class Editor:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(operator, args, kwargs)
         fake_args, fake_kwargs = torch.fx.node.map_arg((args, kwargs), lambda source: source.meta["val"])
-        with self._fake_mode or torch.no_grad():
+        with self._fake_mode or torch.no_grad(), enable_python_dispatcher():  # which dynamic sizes need
             node.meta = {**before.meta, "val": operator(*fake_args, **fake_kwargs)}
         if self.constants.issuperset(node.all_input_nodes) and is_foldable(node):
             self.constants.add(node)

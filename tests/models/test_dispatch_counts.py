@@ -1,0 +1,119 @@
+"""What the layers of a transformer cost in dispatches, split-K and split-cache combines aside."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+from benchmarks.models import MODELS
+from tests import harness
+from tests.harness import BUFFERS, check
+from tests.models.checks import lower_whole
+
+
+def families(lowered):
+    return [name.partition("_")[0] for name in lowered.kernels]
+
+
+def test_bert_takes_seven_dispatches_a_layer_and_is_right_in_fp16():
+    model, inputs = MODELS["bert"]()
+    lowered = lower_whole(model, inputs, options={**BUFFERS, "force_fp16": True})
+    layer = ["gemm", "attention", "gemm", "reduce", "gemm", "gemm", "reduce"]
+    assert families(lowered)[-42:] == layer * 6
+    assert len(lowered.steps) <= 44
+    with torch.no_grad():
+        assert harness.relative_error(lowered.run([inputs])[0][0], model(*inputs)) < 2e-3
+
+
+def rms_norm(x, weight):
+    return weight * (x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def test_each_norm_is_one_dispatch():
+    def layer_norm(x, weight):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt() * weight
+
+    def model(a, b, c, d, weight):
+        return F.layer_norm(a, [70], weight), layer_norm(b, weight), F.rms_norm(c, [70], weight), rms_norm(d, weight)
+
+    lowered = check(model, (*torch.randn(4, 2, 5, 70).unbind(), torch.randn(70)), variants=[BUFFERS])
+    assert lowered.kernels == ["reduce"] * 4
+
+
+class LlamaLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v, self.out = (nn.Linear(32, width, bias=False) for width in (32, 16, 16, 32))
+        self.gate, self.up, self.down = nn.Linear(32, 40), nn.Linear(32, 40, bias=False), nn.Linear(40, 32)
+        self.norms = nn.Parameter(torch.randn(2, 32))
+        self.register_buffer("keys", torch.zeros(1, 2, 40, 8))
+        self.register_buffer("values", torch.zeros(1, 2, 40, 8))
+
+    def forward(self, x, positions, cos, sin):
+        def rotate(x):
+            return x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin
+
+        normed = rms_norm(x, self.norms[0])
+        q, k, v = (project(normed).unflatten(-1, (-1, 8)).transpose(1, 2) for project in (self.q, self.k, self.v))
+        k, v = self.keys.index_copy_(2, positions, rotate(k)), self.values.index_copy_(2, positions, v)
+        k, v = (cache[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for cache in (k, v))
+        mixed = F.scaled_dot_product_attention(rotate(q), k, v, torch.arange(40) <= positions[:, None])
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        normed = rms_norm(x, self.norms[1])
+        return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
+
+
+def test_a_llama_layer_folds_its_rotations_and_updates_its_cache_in_place():
+    def call(start, count):
+        return torch.randn(1, count, 32), torch.arange(start, start + count), *torch.randn(2, count, 8).unbind()
+
+    length = Dim("length", max=16)
+    calls, shapes = (call(0, 11), call(11, 1), call(12, 1)), ({1: length}, *[{0: length}] * 3)
+    lowered = check(LlamaLayer(), *calls, dynamic_shapes=shapes, variants=[BUFFERS])
+    attention, feed_forward = "reduce gemm update update attention gemm", "reduce gemm map gemm"
+    assert families(lowered) == f"{attention} {feed_forward}".split()
+
+
+class Projections(nn.Module):
+    def __init__(self, *widths):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(10, width, bias=number != 1) for number, width in enumerate(widths))
+
+    def forward(self, x):
+        return [layer(x) for layer in self.layers]
+
+
+@pytest.mark.parametrize(
+    ("widths", "options", "products"),
+    [
+        ((8, 4, 6, 12), {}, 2),
+        ((8, 8, 8), {"buffer_limit": 200}, 2),
+        ((8, 8, 8), {"force_fp16": True, "fp32_modules": ["layers.0"]}, 2),
+    ],
+    ids=["unaligned", "limit", "precision"],
+)
+def test_projections_merge_only_with_their_like(widths, options, products):
+    tolerance = 5e-3 if "force_fp16" in options else 1e-4
+    lowered = check(
+        Projections(*widths), (torch.randn(1, 1, 10),), options=options, tolerance=tolerance, variants=[BUFFERS]
+    )
+    assert families(lowered).count("gemm") == products
+
+
+def test_a_weight_with_another_use_is_not_stored_twice():
+    class Model(Projections):
+        def forward(self, x, y):
+            return *super().forward(x), self.layers[0](y)
+
+    lowered = harness.lower(Model(8, 8), (torch.randn(3, 10), torch.randn(2, 10)), BUFFERS)
+    assert families(lowered).count("gemm") == 3
+
+
+def test_equal_nodes_merge_but_not_those_that_only_compare_equal():
+    def model(x):
+        return x.cumsum(0) * x.cumsum(0), x.clamp(min=1), x.clamp(min=1.0)
+
+    lowered = check(model, (torch.arange(5),), variants=[BUFFERS])
+    assert sum("aten.cumsum.default" in step["operators"] for step in lowered.steps) == 1
