@@ -33,7 +33,7 @@ def test_each_kind_of_update_is_one_dispatch_in_place():
         self.viewed.view(1, 5, 8)[:, at] = x
         self.total.copy_(self.total + x)
         self.count += 1
-        return (self.put + self.copied + self.sliced + self.viewed.view(5, 8)) * self.count, self.total * 2
+        return [state * self.count for state in (self.put, self.copied, self.sliced, self.viewed, self.total)]
 
     buffers = {name: torch.randn(5, 8) for name in ("put", "copied", "sliced")}
     model = Stateful(step, **buffers, viewed=torch.randn(40), total=torch.randn(2, 8), count=torch.tensor(3))

@@ -1,0 +1,38 @@
+"""Writes the golden files of the current format version: `python -m tests.golden.write`. Never rewrite a released one."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.export import Dim
+
+from executorch_vulkan import runner
+from executorch_vulkan.backend.serialize import FORMAT_VERSION
+from tests.harness import eager, lower
+
+
+class Model(nn.Module):
+    """Weights, state, a dynamic size, a checked index and two plans."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.linear = nn.Embedding(11, 64), nn.Linear(64, 24)
+        self.register_buffer("calls", torch.tensor(2.0))
+
+    def forward(self, ids):
+        self.calls += 1
+        return self.linear(self.table(ids)) * self.calls
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    stem = Path(__file__).with_name(f"v{FORMAT_VERSION}")
+    model, calls = Model(), [(torch.randint(11, (length,)),) for length in (200, 1, 13)]
+    with stem.with_suffix(".pte").open("xb") as file:
+        file.write(lower(model, calls[0], dynamic_shapes=[{0: Dim("length", min=1, max=200)}]).pte)
+    arrays = {}
+    for number, (inputs, outputs) in enumerate(zip(calls, eager(model, calls), strict=True)):
+        arrays.update({f"input{number}": inputs[0].numpy(), f"output{number}": outputs[0].numpy()})
+    np.savez_compressed(stem.with_suffix(".npz"), **arrays)
+    runner.tune(stem.with_suffix(".pte"), stem.with_suffix(".tuning"), calls[:1], device_class="desktop")
