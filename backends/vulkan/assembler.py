@@ -57,6 +57,7 @@ class Assembler:
         spans, last_wave = lifetimes(graph, waves, owners), max(len(waves) - 1, 0)
         steps: list[tuple[Node, list[Alternative]]] = []
         constants: dict[Tensor, None] = {}
+        step_spans: dict[Tensor, tuple[int, int]] = {}
         for number, wave in enumerate(waves):
             for node in wave:
                 *better, last = alternatives(node, context)
@@ -69,7 +70,7 @@ class Assembler:
                     elif tensor is context.status:
                         spans[tensor] = (0, last_wave)
                     elif tensor not in (*node.inputs, *node.outputs):
-                        spans[tensor] = (number, number)
+                        step_spans[tensor] = (number, number)
 
         if self._options.skip_memory_planning:
             spans = dict.fromkeys(spans, (0, last_wave))
@@ -77,6 +78,8 @@ class Assembler:
         def allocate(together: Collection[Tensor] = ()) -> Resources:
             resources = Resources(layouts, self.weights)
             resources.add_scratch(spans, together)
+            # In a buffer apart, which a device that takes none of those alternatives never allocates.
+            resources.add_scratch(step_spans, ())
             resources.add_states(graph.states)
             resources.add_constants(constants)
             resources.places.update({tensor: resources.places[owner] for tensor, owner in owners.items()})
