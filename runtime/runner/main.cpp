@@ -19,12 +19,19 @@ namespace executorch_vulkan::runner {
 namespace {
 
 int64_t peak_host_bytes() {
+#ifdef __APPLE__
   rusage resources{};
   getrusage(RUSAGE_SELF, &resources);
-#ifdef __APPLE__
   return resources.ru_maxrss;
 #else
-  return int64_t{resources.ru_maxrss} * 1024;
+  // On Linux, getrusage would report the parent's peak if that is larger.
+  FILE* status = std::fopen("/proc/self/status", "r");
+  if (status == nullptr) return 0;
+  long long kibibytes = 0;
+  char line[256];
+  while (std::fgets(line, sizeof line, status) != nullptr) std::sscanf(line, "VmHWM: %15lld", &kibibytes);
+  std::fclose(status);
+  return kibibytes * 1024;
 #endif
 }
 
@@ -93,7 +100,7 @@ Error run_calls(const Request& request, Json& report) {
   Json calls = Json::array();
   Error error = Error::Ok;
   for (size_t i = 0; i < request.calls.size() && error == Error::Ok; ++i) error = run_call(request, session, i, calls);
-  report.set("calls", calls).set("statistics", report_statistics()).set("peak_host_bytes", peak_host_bytes());
+  report.set("calls", calls).set("statistics", report_statistics());
   return error;
 }
 
@@ -131,6 +138,7 @@ int run(const std::vector<std::string>& words) {
   }
   Json report = Json::object();
   const Error error = serve(request, report);
+  report.set("peak_host_bytes", peak_host_bytes());
   report.set("validation_messages", Json::array(take_validation_messages()));
   report.set("error", error == Error::Ok ? Json() : Json(last_error()));
   return write_report(request.report_file, report) == Error::Ok && error == Error::Ok ? 0 : 1;

@@ -8,7 +8,7 @@ import torch
 
 from executorch_vulkan import runner, runtime
 from tests.runtime import programs
-from tests.runtime.assembler import alternative, with_header
+from tests.runtime.assembler import alternative, with_header, write
 from tests.runtime.container import call_failure, load, load_failure, to_pte
 
 
@@ -163,3 +163,20 @@ def test_an_input_must_match_the_sizes_derived_from_others():
     program = programs.doubler()
     program.tensor("inputs", [program.length], [program.bound], program.arena, 2 * program.bytes)
     assert call_failure(load(program), torch.ones(3), torch.ones(4)) == "input 1, dimension 0 is 4, but must be 3"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("excess", "cause"), [("steps", "limit of 131072 steps"), ("memory", "bytes of device memory")]
+)
+def test_an_enormous_program_is_refused_in_little_memory(excess, cause):
+    program = programs.doubler()
+    if excess == "steps":
+        program.plan["steps"] += [{"name": "", "alternatives": []}] * 2**17
+    else:
+        for _ in range(4096):
+            bindings = [write(program.buffer(1 << 30), 0, 256)] * 3
+            program.run("fill", program.dispatch(0, bindings, program.groups, push=[1], uniforms=[0]))
+    with pytest.raises(runner.RunnerError, match=cause) as failure:
+        runner.run(to_pte(program), validate=False)
+    assert failure.value.report["peak_host_bytes"] < 512 << 20

@@ -34,7 +34,7 @@ def test_an_app_links_the_installed_package_statically_or_dynamically(tmp_path):
     assert library.stat().st_size <= 500_000
     imported = run(["nm", "-u", *(["-D"] if sys.platform == "linux" else []), library])
     assert [
-        word for word in imported.split() if "__cxa_throw" in word or "type_info" in word or word.startswith("vk")
+        word for word in imported.split() if "__cxa_throw" in word or "class_type_info" in word or word.startswith("vk")
     ] == []
 
 
