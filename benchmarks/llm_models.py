@@ -20,27 +20,29 @@ def shape_of(name: str) -> dict[str, int]:
     return dict(zip(_FIELDS, SHAPES[name], strict=True))
 
 
+def random_weight(rows: int, width: int, *, int8_activations: bool = False) -> Any:
+    from torchao.quantization import IntxUnpackedToInt8Tensor
+
+    integers = torch.randint(-7, 8, (rows, width), dtype=torch.int8)
+    scales = (0.5 + torch.rand(rows, width // GROUP)) / (8 * width**0.5)
+    zeros = torch.zeros_like(scales, dtype=torch.int8)
+    activations = "int8_asym_per_token" if int8_activations else None
+    return IntxUnpackedToInt8Tensor(integers, scales, zeros, torch.int4, (1, GROUP), torch.float32, activations)
+
+
 def random_llama(name: str, *, for_xnnpack: bool = False) -> Any:
     """Tied embeddings. XNNPACK takes 4-bit weights only with int8 activations, and leaves the embedding in floats."""
-    from torchao.quantization import IntxUnpackedToInt8Tensor
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(**shape_of(name), tie_word_embeddings=True, max_position_embeddings=8192)
     with torch.device("meta"):
         model = LlamaForCausalLM(config)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    random = torch.Generator().manual_seed(0)
-
-    def weight(rows: int, width: int) -> Any:
-        integers = torch.randint(-7, 8, (rows, width), dtype=torch.int8, generator=random)
-        scales = (0.5 + torch.rand((rows, width // GROUP), generator=random)) / (8 * width**0.5)
-        zeros = torch.zeros_like(scales, dtype=torch.int8)
-        activations = "int8_asym_per_token" if for_xnnpack else None
-        return IntxUnpackedToInt8Tensor(integers, scales, zeros, torch.int4, (1, GROUP), torch.float32, activations)
-
+    torch.manual_seed(0)
     for layer in model.modules():
         if isinstance(getattr(layer, "weight", None), torch.Tensor) and layer is not model.model.embed_tokens:
-            values = weight(*layer.weight.shape) if layer.weight.dim() == 2 else torch.ones(layer.weight.shape)
+            shape = layer.weight.shape
+            values = random_weight(*shape, int8_activations=for_xnnpack) if len(shape) == 2 else torch.ones(shape)
             layer.weight = torch.nn.Parameter(values, requires_grad=False)
     table = model.lm_head.weight
     model.model.embed_tokens.weight = torch.nn.Parameter(table.dequantize(), False) if for_xnnpack else table

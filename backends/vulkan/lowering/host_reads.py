@@ -51,4 +51,4 @@ def _skipped(shape: torch.Size, dim: Any, position: Any) -> int | None:
 
 @lowers(ASSERTION)
 def assertion(_op: Builder, _condition: Any, _message: str) -> None:
-    """ExecuTorch drops these too: they assume that every dynamic size is 2 or more. Each reader checks its own needs."""
+    """ExecuTorch drops these too: they assume dynamic sizes of 2 or more. Each reader checks its own needs."""

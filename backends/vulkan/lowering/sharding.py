@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..expr import Choose, Expr, Fold, Load, choose, constant
-from ..index import Axis, Index, Shape, as_index, indices, new_axis, within
-from ..ir import Call, Graph, Map, Node, Operand, Store, Tensor
-from ..layout import Layout, dense_layout, fits_buffer
+from ..expr import Choose, Expr, Load, choose, constant
+from ..index import Axis, Index, Shape, as_index, extents, indices, new_axis, within
+from ..ir import Call, Graph, Map, Node, Operand, Store, Tensor, Update
+from ..layout import dense_layout, fits_buffer
 from ..options import Options
 from ..term import replace, substitute
 from .builder import Builder, Result
@@ -47,19 +47,19 @@ def shard_constants(graph: Graph, first: int, options: Options) -> None:
     del graph.nodes[first:]
     for node in nodes:
         start = len(graph.nodes)
-        large = (
-            t
-            for t in node.inputs
-            if t.is_constant and not fits_buffer(t.shape, dense_layout(t.shape, t.dtype), options)
-        )
+        large = (tensor for tensor in node.inputs if tensor.is_constant and not _fits(tensor, options))
         if any(_split(graph, node, tensor, options) for tensor in large):
             shard_constants(graph, start, options)
         else:
             graph.nodes.append(node)
 
 
+def _fits(tensor: Tensor, options: Options) -> bool:
+    return fits_buffer(tensor.shape, dense_layout(tensor.shape, tensor.dtype), options)
+
+
 def _shards(tensor: Tensor, dim: int, options: Options) -> list[_Shard]:
-    """None if a single row is too large."""
+    """Empty if a single row is too large."""
     known = _known.setdefault(tensor, {})
     if dim in known:
         return known[dim]
@@ -69,7 +69,7 @@ def _shards(tensor: Tensor, dim: int, options: Options) -> list[_Shard]:
         return tuple(map(as_index, put(tensor.shape, dim, rows)))
 
     def fits(rows: int) -> bool:
-        return fits_buffer(shape(rows), Layout("buffer", tuple(range(len(tensor.shape))), tensor.dtype, False), options)
+        return _fits(Tensor(tensor.name, shape(rows), tensor.dtype), options)
 
     def cut(start: int, rows: int) -> torch.Tensor:
         assert data is not None
@@ -112,7 +112,7 @@ def _split(graph: Graph, node: Node, tensor: Tensor, options: Options) -> bool:
             if not is_guarded and (shards := _shards(tensor, dim, options)):
                 _chain(graph, node, tensor, coordinate, shards)
                 return True
-    return isinstance(node, Map) and _gather_first(graph, node, tensor, options)
+    return _gather_first(graph, node, tensor, options)
 
 
 def _split_columns(graph: Graph, node: Call, tensor: Tensor, shards: list[_Shard], options: Options) -> None:
@@ -166,17 +166,21 @@ def _chain(graph: Graph, node: Map, tensor: Tensor, coordinate: Index, shards: l
         earlier = output.element()
 
 
-def _gather_first(graph: Graph, node: Map, tensor: Tensor, options: Options) -> bool:
-    """Stores the terms of a fold that reads the constant, such as a bag of embeddings, and then folds those."""
-    guarded = {part for branch in node.value.walk(Choose) for part in branch.walk(Fold)}
-    for part in node.value.walk(Fold):
-        axes = sorted(part.body.axes, key=lambda axis: (axis not in part.over, axis.number))
-        terms = Tensor(f"{node.output.name}_terms", tuple(axis.extent for axis in axes), part.body.kind)
-        reads = any(load.tensor is tensor for load in part.body.walk(Load))
-        if reads and part not in guarded and fits_buffer(terms.shape, dense_layout(terms.shape, terms.dtype), options):
-            point = dict(zip(axes, terms.element().index, strict=True))
-            graph.nodes.append(Map(node.origin, terms, substitute(part.body, point)))
-            folded = Fold(part.operation, part.over, Load(terms, indices(axes)))
-            graph.nodes.append(node.map_terms(functools.partial(replace, replacement={part: folded}.get)))
-            return True
-    return False
+def _gather_first(graph: Graph, node: Node, tensor: Tensor, options: Options) -> bool:
+    """Stores just the elements that a node reads, such as the rows of a bag of embeddings, and reads those instead."""
+    loads = [load for load in node.loads if load.tensor is tensor]
+    # Behind a condition, coordinates may be out of range.
+    is_guarded = any(term.contains(Choose) for term in node.terms) or (isinstance(node, Update) and node.condition != 1)
+    if is_guarded or not loads or node.terms == (loads[0],):
+        return False
+    gathers, stand_ins = [], {}
+    for load in loads:
+        axes = sorted(load.axes, key=lambda axis: axis.number)
+        gathered = Tensor(f"{node.output.name}_gathered", extents(axes), tensor.dtype)
+        if not _fits(gathered, options):
+            return False
+        point = dict(zip(axes, gathered.element().index, strict=True))
+        gathers.append(Map(node.origin, gathered, substitute(load, point)))
+        stand_ins[load] = Load(gathered, indices(axes))
+    graph.nodes += [*gathers, node.map_terms(lambda term: replace(term, stand_ins.get))]
+    return True

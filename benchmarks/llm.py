@@ -1,0 +1,151 @@
+"""Prefill and decode rates of Llama models with random 4-bit weights. Logits are checked against eager PyTorch."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import llm_models, machine, results
+from benchmarks.engines import OURS, llama_cpp
+from benchmarks.isolation import Failure, in_fresh_process, progress
+from benchmarks.results import OK, Chart, Results, Row, relative_error, verdict
+from executorch_vulkan import llm, runner
+from executorch_vulkan.cli.arguments import positive
+
+ENGINES = (OURS, "xnnpack", "llama.cpp")
+COLUMNS = {
+    **{name: name for name in ("model", "context", "engine")},
+    **{"prefill": "prefill, tokens/s", "decode": "decode, tokens/s", "error": "error", "status": "status"},
+}
+Call = tuple[torch.Tensor, torch.Tensor]
+
+
+def _calls(tokens: torch.Tensor, context: int, chunk: int) -> list[Call]:
+    """The prompt in chunks, then the other tokens one by one."""
+    spans = [(start, min(start + chunk, context)) for start in range(0, context, chunk)]
+    spans += [(start, start + 1) for start in range(context, tokens.shape[1])]
+    return [(tokens[:, start:end].clone(), torch.tensor([start])) for start, end in spans]
+
+
+def _time_ours(path: Path, calls: list[Call]) -> tuple[list[float], torch.Tensor]:
+    result = runner.run(path, calls)
+    return [call["first_ms"] / 1e3 for call in result.report["calls"]], result.outputs[-1][0]
+
+
+def _time_xnnpack(path: Path, calls: list[Call]) -> tuple[list[float], torch.Tensor]:
+    from executorch.runtime import Runtime
+
+    method, seconds = Runtime.get().load_program(path).load_method("forward"), []
+    for call in calls:
+        start = time.perf_counter()
+        (logits,) = method.execute(call)
+        seconds.append(time.perf_counter() - start)
+    return seconds, logits.clone()
+
+
+@torch.no_grad()
+def measure(engine: str, name: str, options: argparse.Namespace, folder: Path) -> list[Row]:
+    """A row for each context. The cache is sized for the longest."""
+    if engine == "llama.cpp":
+        return llama_cpp.measure(options.llama_bench, name, options.contexts, options.tokens, options.chunk, folder)
+    model, path = llm_models.random_llama(name, for_xnnpack=engine != OURS), folder / "model.pte"
+    capacity = max(options.contexts) + options.tokens
+    chunk = min(options.chunk, max(options.contexts))
+    if engine == OURS:
+        settings = {"force_fp16": options.precision == "fp16"}
+        if declined := llm.export(model, path, context=capacity, chunk=chunk, options=settings).report.declined:
+            raise RuntimeError(f"{declined[0].operator} stayed on the CPU: {declined[0].reason}")
+    else:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+        llm.export(model, path, context=capacity, chunk=chunk, partitioner=XnnpackPartitioner())
+
+    rows = []
+    for context in options.contexts:
+        tokens = torch.randint(model.config.vocab_size, (1, context + options.tokens))
+        calls = _calls(tokens, context, chunk)
+        # Enough tokens for the kernels of prefill, and then one for those of decode.
+        warmup = _calls(tokens[:, : min(chunk, context, 16) + 1], min(chunk, context, 16), chunk)
+        seconds, logits = (_time_ours if engine == OURS else _time_xnnpack)(path, [*warmup, *calls])
+        prefill, decode = seconds[len(warmup) : -options.tokens], seconds[-options.tokens :]
+        error = relative_error(logits.numpy(), model(tokens, logits_to_keep=1).logits.numpy())
+        # With int8 activations, one different rounding spreads through the layers as fp16's do.
+        status = verdict(error, options.precision if engine == OURS else "fp16")
+        rates = {"prefill": context / sum(prefill), "decode": options.tokens / sum(decode)}
+        rows.append({"error": error, "status": status, **(rates if status == OK else {})})
+    return rows
+
+
+@torch.no_grad()
+def matrix_vector_share(large: bool, folder: Path) -> str:
+    """The rate at which decode reads 4-bit weights, beside that of the plainest pass over memory."""
+    from benchmarks.engines import vulkan
+
+    def gigabytes_a_second(module: torch.nn.Module, x: torch.Tensor, moved: int) -> float:
+        vulkan.prepare(module, (x,), "fp32", folder)
+        result = runner.run(folder / "model.pte", [(x,)], warmup=2, repeat=1, profile=True)
+        if (status := verdict(relative_error(result.outputs[0][0].numpy(), module(x).numpy()), "fp32")) != OK:
+            raise RuntimeError(status)
+        return moved / sum(dispatch.duration_us for dispatch in result.delegate_calls[0][0].times) / 1e3
+
+    rows, width = (49152, 8192) if large else (2048, 2048)
+    layer = torch.nn.Linear(width, rows, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(llm_models.random_weight(rows, width), requires_grad=False)
+    size, x = llm_models.packed_bytes(layer), torch.randn(30 << 20 if large else 1 << 20)
+    product = gigabytes_a_second(layer, torch.randn(1, width), size)
+    copy = gigabytes_a_second(torch.nn.ReLU(), x, 2 * x.nbytes)
+    return (
+        f"Matrix-vector, {rows} x {width} in 4 bits ({size / 1e6:.0f} MB): {product:.3g} GB/s, "
+        f"{100 * product / copy:.0f}% of an elementwise copy's {copy:.3g} GB/s."
+    )
+
+
+def parse_options(arguments: list[str] | None) -> argparse.Namespace:
+    formatter = argparse.ArgumentDefaultsHelpFormatter
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.llm", description=__doc__, formatter_class=formatter)
+    shapes = list(llm_models.SHAPES)
+    parser.add_argument("--models", nargs="+", choices=shapes, default=shapes[1:], help="shapes")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="to compare")
+    parser.add_argument("--contexts", nargs="+", type=positive, default=[128, 2048], help="prompt lengths")
+    parser.add_argument("--tokens", type=positive, default=32, help="decoded after each prompt")
+    parser.add_argument("--chunk", type=positive, default=512, help="prompt tokens in one call")
+    parser.add_argument("--precision", choices=list(results.TOLERANCE), default="fp16", help="of our activations")
+    parser.add_argument("--llama-bench", default=shutil.which("llama-bench"), help="from a Vulkan build of llama.cpp")
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for tables, charts and logs")
+    return parser.parse_args(arguments)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    from benchmarks.engines.vulkan import default_device
+
+    options, device, rows = parse_options(arguments), default_device(), []
+    options.out.mkdir(parents=True, exist_ok=True)
+    (log := options.out / "llm.log").write_text("")
+    description = machine.describe() | {"vulkan_device": device.name}
+    with tempfile.TemporaryDirectory(prefix="executorch-vulkan-benchmark-") as scratch:
+        for name in options.models:
+            for engine in options.engines:
+                progress(f"{name} on {engine}")
+                found = in_fresh_process(measure, engine, name, options, Path(scratch), log=log)
+                found = [{"status": found.reason}] * len(options.contexts) if isinstance(found, Failure) else found
+                for context, row in zip(options.contexts, found, strict=True):
+                    rows.append({"model": name, "context": context, "engine": engine, **row})
+        share = in_fresh_process(matrix_vector_share, device.type != "software", Path(scratch), log=log)
+    notes = [
+        f"Weights are 4 bits in groups of {llm_models.GROUP}. Our activations are {options.precision}. XNNPACK's are "
+        "int8, and it runs the same graph, with attention and the cache in ExecuTorch's portable kernels. "
+        "llama.cpp runs Q4_0 weights of the same shape, and its output is not checked.",
+        f"Matrix-vector: {share.reason}" if isinstance(share, Failure) else share,
+    ]
+    failed = isinstance(share, Failure) or any(row["engine"] == OURS and row["status"] != OK for row in rows)
+    found = Results(rows, COLUMNS, Chart("decode", ("model", "context"), "engine"), notes, failed)
+    print(results.write("llm", found, description, options.out))
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
