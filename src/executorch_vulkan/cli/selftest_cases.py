@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed operators
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -71,13 +72,26 @@ class Convolutions(nn.Module):
 
 
 class Attention(nn.Module):
-    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor) -> tuple[Tensor, ...]:
         attend = F.scaled_dot_product_attention
-        return attend(query, key, value, is_causal=True), attend(query[:, :, :1], key, value)
+        return attend(query, key, value, is_causal=True), attend(query[:, :, :1], cache, cache)
+
+
+class Quantized(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.randint(-127, 128, (22, 64), dtype=torch.int8))
+        self.register_buffer("scales", 0.01 + 0.01 * torch.rand(22))
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        ops, int8 = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+        # The scale is a power of two, so that no device rounds an input differently.
+        x = ops.dequantize_per_tensor(ops.quantize_per_tensor(x, 1 / 32, 3, *int8), 1 / 32, 3, *int8)
+        return (F.linear(x, ops.dequantize_per_channel(self.weight, self.scales, None, 0, *int8)),)
 
 
 _MATMUL_INPUTS = _normal((70, 96), (24, 1024), (3, 19, 21))
-_ATTENTION_INPUTS = _normal(*[(1, 3, 45, 32)] * 3)
+_ATTENTION_INPUTS = _normal(*[(1, 3, 45, 32)] * 3, (1, 3, 700, 32))  # a cache long enough to be split
 _FP16 = {"force_fp16": True}
 CASES = {
     "movement": Case(Movement, _normal((2, 9, 7, 10)), {"fuse": False}),
@@ -90,6 +104,7 @@ CASES = {
     "matmul_fp16": Case(Matmuls, _MATMUL_INPUTS, _FP16),
     "convolution": Case(Convolutions, _normal((1, 3, 27, 22))),
     "convolution_fp16": Case(Convolutions, _normal((1, 3, 27, 22)), _FP16),
+    "quantized": Case(Quantized, _normal((11, 64))),
     "attention": Case(Attention, _ATTENTION_INPUTS),
     "attention_fp16": Case(Attention, _ATTENTION_INPUTS, _FP16),
 }
