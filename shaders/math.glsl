@@ -184,18 +184,20 @@ float gelu(float x) {
 // Trigonometry. GLSL promises 11 bits for sin and cos, on [-pi, pi] only, and 12 bits for atan.
 
 // The bits of 1 / (2 pi), after a word of zeros.
-const uint TURNS_PER_RADIAN[7] =
-    uint[](0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+const uint TURNS_PER_RADIAN[8] =
+    uint[](0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u, 0x7f9458eau);
 
 // The sine and cosine. The angle becomes a 64-bit fraction of a turn, which is right for any float.
 vec2 sine_cosine(float x) {
   uint bits = magnitude_bits(x);
   int first = max(int(bits >> 23) - 118, 0), word = first >> 5, shift = first & 31;
-  uvec3 words = uvec3(TURNS_PER_RADIAN[word], TURNS_PER_RADIAN[word + 1], TURNS_PER_RADIAN[word + 2]);
-  uvec2 window = (words.xy << shift) | (words.yz >> 1 >> (31 - shift));
-  uint significand = (bits & 0x7fffffu) | 0x800000u, high, low;
+  uvec4 words = uvec4(
+      TURNS_PER_RADIAN[word], TURNS_PER_RADIAN[word + 1], TURNS_PER_RADIAN[word + 2], TURNS_PER_RADIAN[word + 3]);
+  uvec3 window = (words.xyz << shift) | (words.yzw >> 1 >> (31 - shift));
+  uint significand = (bits & 0x7fffffu) | 0x800000u, high, low, carry;
   umulExtended(significand, window.y, high, low);
-  high += significand * window.x;
+  low = uaddCarry(low, (significand >> 8) * (window.z >> 16) >> 8, carry);
+  high += significand * window.x + carry;
 
   bool is_small = abs(x) < 0.75;
   uint quadrant = is_small ? 0u : (high + 0x20000000u) >> 30;

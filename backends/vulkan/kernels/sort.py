@@ -11,7 +11,7 @@ from ..ir import Call, Tensor
 from .base import Alternative, Counter, Dispatch, bind, power_of_two_above, store_hook
 
 _THREADS = 128
-_LONGEST_RUN = 1024  # with int64 keys, 12 of the floor's 16 KiB of shared memory
+LONGEST_RUN = 1024  # with int64 keys, 12 of the floor's 16 KiB of shared memory
 _SHORTEST_RUN = 4  # a texel
 # Keys as ints that compare in the same order, the most significant word first.
 _KEYS = {FLOAT: "sort_key({0})", INT: "{0}", LONG: "ivec2({0}.y, {0}.x ^ 0x80000000u)"}
@@ -29,7 +29,7 @@ def sort_alternatives(node: Call, context: Context) -> list[Alternative]:
     loops: Sort = node.attributes
     row, along, texel = Counter.of(loops.rows), Counter.of([loops.along]), Counter.of([loops.rank], 4)
     key, length = node.operands["key"].value, loops.along.extent
-    run = min(max(power_of_two_above(length), _SHORTEST_RUN), _LONGEST_RUN)
+    run = min(max(power_of_two_above(length), _SHORTEST_RUN), LONGEST_RUN)
     block, is_wide = max(run, 2 * _THREADS), key.kind is LONG
 
     def dispatch(phase: str, workgroups: Index, source: Tensor | None, target: Tensor | None, width: int) -> Dispatch:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..expr import BOOL, FLOAT, INT, LONG, Expr, cast, lookup, where
 from ..index import Index, IndexLike, as_index, indices, new_axis
 from ..ir import Operand
-from ..kernels.sort import Sort
+from ..kernels.sort import LONGEST_RUN, Sort
 from .builder import Builder
 from .elementwise import is_nan
 from .indexing import at_least_1d
@@ -24,7 +24,8 @@ def sorted_positions(op: Builder, x: Value, dim: int, count: IndexLike, *, desce
     dims = [new_axis(size) for size in x.shape]
     loops = Sort((*dims[:dim], *dims[dim + 1 :]), dims[dim], new_axis(count), descending)
     key = x.at(*indices(dims))
-    operands = {"key": Operand(cast(key, INT) if key.kind is BOOL else key, (*loops.rows, loops.along), ())}
+    key, is_merged = cast(key, INT) if key.kind is BOOL else key, x.shape[dim].high > LONGEST_RUN
+    operands = {"key": Operand(key, (*loops.rows, loops.along), (loops.along,), reread=is_merged)}
     dims[dim] = loops.rank
     return op.call("sort", operands, loops, (*loops.rows, loops.rank), dims=dims, dtype=INT, kind=INT)
 
