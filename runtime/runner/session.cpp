@@ -1,5 +1,6 @@
 #include "runner/session.h"
 
+#include <executorch/extension/module/module.h>
 #include <executorch_vulkan/backend.h>
 #include <unistd.h>
 
@@ -13,6 +14,7 @@ namespace executorch_vulkan::runner {
 namespace {
 
 using executorch::aten::ScalarType;
+using executorch::extension::Module;
 using executorch::runtime::EValue;
 using executorch::runtime::MethodMeta;
 using executorch::runtime::Tag;
@@ -66,7 +68,9 @@ Error check_array(const Array& array, const TensorInfo& info, size_t index) {
 }  // namespace
 
 Session::Session(const Request& request)
-    : request_(request), module_(request.model, request.data_files, executorch::extension::Module::LoadMode::Mmap) {}
+    : request_(request), module_(std::make_unique<Module>(request.model, request.data_files, Module::LoadMode::Mmap)) {}
+
+Session::~Session() = default;
 
 Error Session::load() {
   std::vector<std::string> paths = request_.data_files;
@@ -76,9 +80,9 @@ Error Session::load() {
       return fail(Error::AccessFailed, "cannot read %s: %s", path.c_str(), std::strerror(errno));
   }
   const std::string earlier = last_error();
-  RETURN_IF_ERROR(explain(module_.load(executorch::runtime::Program::Verification::InternalConsistency), earlier,
+  RETURN_IF_ERROR(explain(module_->load(executorch::runtime::Program::Verification::InternalConsistency), earlier,
                           "read " + request_.model));
-  const auto names = module_.method_names();
+  const auto names = module_->method_names();
   for (const Call& call : request_.calls) {
     if (names.ok() && names->count(call.method) == 0) {
       std::string known;
@@ -86,7 +90,7 @@ Error Session::load() {
       return fail(Error::InvalidArgument, "the model has no method '%s'; it has:%s", call.method.c_str(),
                   known.c_str());
     }
-    RETURN_IF_ERROR(explain(module_.load_method(call.method), earlier, "load the method " + call.method));
+    RETURN_IF_ERROR(explain(module_->load_method(call.method), earlier, "load the method " + call.method));
   }
   return Error::Ok;
 }
@@ -135,7 +139,7 @@ Error Session::prepare(const Call& call) {
   inputs_.clear();
   results_.clear();
   tensors_.clear();
-  const auto meta = module_.method_meta(call.method);
+  const auto meta = module_->method_meta(call.method);
   RETURN_IF_ERROR(explain(meta.error(), last_error(), "describe the method " + call.method));
   if (!call.inputs.empty() && call.inputs.size() != meta->num_inputs()) {
     return fail(Error::InvalidArgument, "%s takes %zu inputs, but got %zu", call.method.c_str(), meta->num_inputs(),
@@ -150,7 +154,7 @@ Error Session::prepare(const Call& call) {
     if (!info.ok() || info->is_memory_planned()) continue;
     EValue value;
     RETURN_IF_ERROR(hold(*info, default_array(*info), value));
-    RETURN_IF_ERROR(explain(module_.set_output(call.method, value, i), last_error(), "set an output"));
+    RETURN_IF_ERROR(explain(module_->set_output(call.method, value, i), last_error(), "set an output"));
   }
   return Error::Ok;
 }
@@ -159,7 +163,7 @@ Error Session::execute() {
   std::optional<FreshState> fresh;
   if (call_->resets_state) fresh.emplace();
   const std::string earlier = last_error();
-  auto results = module_.execute(call_->method, inputs_);
+  auto results = module_->execute(call_->method, inputs_);
   if (!results.ok()) return explain(results.error(), earlier, "execute " + call_->method + " on these inputs");
   results_ = std::move(*results);
   return Error::Ok;

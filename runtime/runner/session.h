@@ -1,18 +1,25 @@
 // A loaded model, with the memory of one call's inputs and outputs.
 #pragma once
 
-#include <executorch/extension/module/module.h>
+#include <executorch/runtime/core/evalue.h>
+#include <executorch/runtime/executor/method_meta.h>
 
 #include <deque>
 #include <memory>
 
 #include "runner/command_line.h"
 
+// Its header declares FlatBuffers' templates in a way that clashes with FlatBuffers 2, so only session.cpp includes it.
+namespace executorch::extension::module {
+class Module;
+}
+
 namespace executorch_vulkan::runner {
 
 class Session {
  public:
   explicit Session(const Request& request);
+  ~Session();
 
   // Loads each method that the request calls, with the process's current options.
   [[nodiscard]] Error load();
@@ -39,7 +46,7 @@ class Session {
 
   const Request& request_;
   std::deque<HeldTensor> tensors_;
-  executorch::extension::Module module_;
+  std::unique_ptr<executorch::extension::module::Module> module_;
   const Call* call_ = nullptr;
   std::vector<executorch::runtime::EValue> inputs_;
   std::vector<executorch::runtime::EValue> results_;
