@@ -100,7 +100,8 @@ uvec4 long_divide(uvec2 a, uvec2 b) {
       }
     }
   }
-  return uvec4(long_is_negative(a ^ b) ? long_negate(quotient) : quotient, long_is_negative(a) ? long_negate(rest) : rest);
+  quotient = long_is_negative(a ^ b) ? long_negate(quotient) : quotient;
+  return uvec4(quotient, long_is_negative(a) ? long_negate(rest) : rest);
 }
 
 uvec4 long_floor_divide(uvec2 a, uvec2 b) {

@@ -167,7 +167,8 @@ float inverse_hyperbolic_tangent(float x) {
 // 1 - erf(|x|) to 2e-7: Abramowitz and Stegun, formula 7.1.26.
 float erf_tail(float x) {
   float t = 1.0 / (1.0 + 0.3275911 * abs(x));
-  return t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))) * exp(-x * x);
+  float tail = 1.421413741 + t * (-1.453152027 + t * 1.061405429);
+  return t * (0.254829592 + t * (-0.284496736 + t * tail)) * exp(-x * x);
 }
 
 float erf(float x) {

@@ -78,7 +78,8 @@ void main() {
   for (int slot = 4 * thread; slot < BLOCK; slot += 4 * THREADS) {
     ivec2 place = place_of(slot);
     if (place.x < ROWS && place.y < KEPT) {
-      store_out(place.x, place.y / 4, ivec4(positions[slot], positions[slot + 1], positions[slot + 2], positions[slot + 3]));
+      ivec4 order = ivec4(positions[slot], positions[slot + 1], positions[slot + 2], positions[slot + 3]);
+      store_out(place.x, place.y / 4, order);
     }
   }
 #else
@@ -121,8 +122,11 @@ void main() {
   int row = INVOCATION_INDEX;
   int texel = take_digit(row, max(ceil_divide(KEPT, 4), 1));
   if (row < ROWS) {
-    ivec4 ranks = min(4 * texel + ivec4(0, 1, 2, 3), KEPT - 1);
-    store_out(row, texel, ivec4(load_order(row, ranks.x), load_order(row, ranks.y), load_order(row, ranks.z), load_order(row, ranks.w)));
+    ivec4 order;
+    [[unroll]] for (int lane = 0; lane < 4; ++lane) {
+      order[lane] = load_order(row, min(4 * texel + lane, KEPT - 1));
+    }
+    store_out(row, texel, order);
   }
 }
 
