@@ -50,13 +50,14 @@ const vec4 MASKED = uintBitsToFloat(uvec4(0xff800000u));
 #ifdef SCAN_LANES
 #if HIDES
 
-shared int visible_start, visible_end;
+// The start and the end. Sixteen bytes, so that the arrays after it stay aligned for cooperative matrices.
+shared int visible[4];
 
 // The range of quads outside which a tile's rows see nothing. The whole workgroup calls it once, and agrees.
 ivec2 visible_quads(int batch, int first_row, int end_row, int thread) {
   if (thread == 0) {
-    visible_start = QUADS;
-    visible_end = 0;
+    visible[0] = QUADS;
+    visible[1] = 0;
   }
   barrier();
   int start = QUADS, end = 0;
@@ -69,11 +70,11 @@ ivec2 visible_quads(int batch, int first_row, int end_row, int thread) {
     }
   }
   if (end > 0) {
-    atomicMin(visible_start, start);
-    atomicMax(visible_end, end);
+    atomicMin(visible[0], start);
+    atomicMax(visible[1], end);
   }
   barrier();
-  return ivec2(visible_start, visible_end);
+  return ivec2(visible[0], visible[1]);
 }
 
 #else

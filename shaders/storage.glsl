@@ -16,10 +16,12 @@ uvec2 encode_float16(vec4 x) {
   return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
 }
 
-// Keeps finite values finite; infinities and NaNs pass.
+// Keeps finite values finite; infinities and NaNs pass. It also rounds to even, because a driver may
+// truncate when it narrows, and that bias would add up over the layers.
 vec4 saturate_float16(vec4 x) {
   bvec4 is_finite = lessThan(floatBitsToUint(x) & 0x7fffffffu, uvec4(0x7f800000u));
-  return mix(x, clamp(x, -65504.0, 65504.0), is_finite);
+  uvec4 bits = floatBitsToUint(clamp(x, -65504.0, 65504.0));
+  return mix(x, uintBitsToFloat((bits + 0xfffu + ((bits >> 13) & 1u)) & ~0x1fffu), is_finite);
 }
 
 vec4 decode_bfloat16(uvec2 words) {

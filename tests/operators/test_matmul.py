@@ -7,7 +7,7 @@ from torch.export import Dim
 from executorch_vulkan.backend.codegen.glslang import knows_extension
 from executorch_vulkan.backend.kernels import contraction
 from executorch_vulkan.backend.kernels.contraction_tiles import FP32, MATRIX, Tiling
-from tests.harness import BUFFERS, check, check_every_alternative
+from tests.harness import BUFFERS, DEFAULTS, check, check_every_alternative
 
 FP16 = {"force_fp16": True}
 # Each factor and the stored result round to 11 bits.
@@ -43,6 +43,19 @@ def test_one_program_serves_every_row_count(inputs, outputs):
     calls = [(torch.randn(rows, inputs),) for rows in (70, 1, 7, 9, 2, 70)]
     ran = check_every_alternative(model, *calls, dynamic_shapes=[{0: Dim("rows", min=1, max=70)}])
     assert {"gemv", "gemv_rows", "gemm_registers"} <= ran
+
+
+def test_few_rows_get_kernels_of_their_own_on_a_desktop(device):
+    model = nn.Sequential(nn.Linear(1024, 264), nn.LayerNorm(264))
+    calls = [(torch.randn(rows, 1024),) for rows in (400, 1, 20)]
+    sizes, runs = [{0: Dim("rows", min=1, max=2048)}], [{"device_class": "desktop"}]
+    lowered = check(model, *calls, dynamic_shapes=sizes, variants=[BUFFERS], runs=runs)
+    if not DEFAULTS.runtime.get("floor"):
+        many, one, few = (call.alternatives for call in lowered.calls)
+        assert one[0] == ("gemv_wide" if device.limits["invocations"] >= 512 else "gemv")
+        assert few[0].startswith("gemm_shared")
+        assert few[0] != many[0]
+        assert one[1] == few[1] == "reduce_wide" != many[1]
 
 
 def test_fp16(device):

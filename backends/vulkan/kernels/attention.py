@@ -125,20 +125,22 @@ class _Kernels:
     def tiled(self) -> Iterator[Alternative]:
         depth, width = int(self._depth.count) | 1, int(self._width.count)
 
-        def shared_bytes(lanes: int, each: int) -> int:
-            rows = _THREADS // lanes * each
-            return 16 * (rows * depth + 4 * lanes * max(depth, width)) + 20 * rows * (lanes + 1) + 8
+        def shared_bytes(threads: int, lanes: int, each: int) -> int:
+            rows = threads // lanes * each
+            return 16 * (rows * depth + 4 * lanes * max(depth, width)) + 20 * rows * (lanes + 1) + 16
 
         # A lane needs a texel of the result to work on, and a tile at least 16 rows to repay staging the keys.
-        wide = [(16, each) for each in self._heights(_THREADS // 16)[:-1] or [2]] if width > 8 else []
-        shapes = [*wide, *((8, each) for each in self._heights(_THREADS // 8))]
+        wide = [(_THREADS, 16, each) for each in self._heights(_THREADS // 16)[:-1] or [2]] if width > 8 else []
+        shapes = [*wide, *((_THREADS, 8, each) for each in self._heights(_THREADS // 8))]
+        if max(depth, width) > 56:
+            shapes.append((64, 8, 1))  # the only tile with room for a head of 256
         fitting = (shape for limit in _SHARED_BYTES for shape in shapes if shared_bytes(*shape) <= limit)
         if (shape := next(fitting, None)) is not None:
-            lanes, each = shape
-            shader = self._tiled_shader("tiled", _THREADS)
+            threads, lanes, each = shape
+            shader = self._tiled_shader("tiled", threads)
             shader.define(LANES=lanes, ROWS_EACH=each)
-            tiles = self._tiles(_THREADS // lanes * each)
-            dispatch = Dispatch(shader, tiles, _THREADS, shared_bytes=shared_bytes(*shape), flops=self._flops)
+            tiles = self._tiles(threads // lanes * each)
+            dispatch = Dispatch(shader, tiles, threads, shared_bytes=shared_bytes(*shape), flops=self._flops)
             yield Alternative("attention_tiled", [dispatch], (DESKTOP,))
 
     def on_matrices(self) -> Iterator[Alternative]:
@@ -162,7 +164,7 @@ class _Kernels:
     def _matrix_bytes(self, side: int, row_tiles: int) -> int:
         block = _MATRIX_SUBGROUPS * side
         lines = sum(2 * side * int(ceil_div(4 * head.count, side)) + 16 for head in (self._depth, self._width))
-        return block * lines + row_tiles * side * ((4 * block + 16) + (2 * block + 16) + 4 * side) + 8
+        return block * lines + row_tiles * side * ((4 * block + 16) + (2 * block + 16) + 4 * side) + 16
 
     def decode(self) -> Iterator[Alternative]:
         queries, width = self._loops.query.extent, int(self._width.count)

@@ -11,7 +11,7 @@ from ..codegen.emitter import ZERO, Emitter, Run
 from ..codegen.glslang import knows_extension
 from ..codegen.shader import Context, Shader
 from ..expr import FLOAT, Choose, Expr, Load
-from ..index import Axis, Index, as_index, ceil_div, indices, new_axis
+from ..index import Axis, Index, as_index, ceil_div, indices, minimum, new_axis
 from ..ir import Call, Store
 from ..term import substitute
 from .base import (
@@ -36,6 +36,8 @@ from .integer_product import integer_alternatives
 
 _PHONES = (MOBILE_TEXTURE, MOBILE_BUFFER)
 _MOST_VECTOR_ROWS = 8
+_FEW_ROWS = 96
+_WIDE_THREADS = 512
 _FEWEST_VECTOR_WORKGROUPS = 128
 _FEWEST_TUNED_FLOPS = 1 << 24  # a smaller product is all overhead, so a second tile would only add to the file
 # The side of the square matrices, the subgroup size that goes with it, and who takes it by default.
@@ -62,14 +64,19 @@ def contraction_alternatives(node: Call, context: Context) -> list[Alternative]:
     is_half = node.output.dtype is torch.float16 or context.options.is_half(node.origin.module)
     found = []
     if rows.low <= 1:
+        if product.is_long_and_narrow:
+            found.append(replace(product.vector("gemv_wide", 1, rows <= 1, _WIDE_THREADS), suits=(DESKTOP,)))
         found.append(product.vector("gemv", 1, rows <= 1))
     if rows.high > 1 and rows.low <= _MOST_VECTOR_ROWS:
         found.append(product.vector("gemv_rows", 4, rows <= _MOST_VECTOR_ROWS))
     if rows.high > _MOST_VECTOR_ROWS:
         has_matrices = is_half and knows_extension("GL_KHR_cooperative_matrix")
+        # A tile that suits the upper bound would leave most of a large GPU idle on a short prompt.
+        few = [_Product(node, context, _FEW_ROWS)] if rows.low <= _FEW_ROWS and rows.high >= 4 * _FEW_ROWS else []
         if has_matrices:
-            found += product.matrices()
-        found += product.shared(is_tuned=not has_matrices)
+            found += [choice for part in (*few, product) for choice in part.matrices(is_tuned=part is product)]
+        for part in [product] if has_matrices else [*few, product]:
+            found += part.shared(is_tuned=part is product and not has_matrices)
         found += integer_alternatives(node, context)
         if is_half:
             found.append(replace(product.registers("gemm_registers_fp16", _PHONES, half=True), features=("Float16",)))
@@ -78,14 +85,22 @@ def contraction_alternatives(node: Call, context: Context) -> list[Alternative]:
 
 
 class _Product:
-    def __init__(self, node: Call, context: Context) -> None:
+    def __init__(self, node: Call, context: Context, most_rows: int | None = None) -> None:
+        """With `most_rows`, the staged kernels are tiled, and guarded, for calls with no more rows than that."""
         self.node, self.context = node, context
         self.loops: Contraction = node.attributes
         self.a, self.b = node.operands["a"].value, node.operands["b"].value
         self.batch, self.row = Counter.of(self.loops.batch), Counter.of(self.loops.rows)
         self.column = Counter.of([self.loops.column], 4)
         self.depth = Counter.of((*self.loops.window, self.loops.depth), 4)
-        self.flops = 8 * node.output.numel * self.depth.count.high
+        self.rows = self.row.count if most_rows is None else minimum(self.row.count, most_rows)
+        self.guard = as_index(1) if most_rows is None else self.row.count <= most_rows
+        self.flops = 32 * (self.batch.count * self.rows * self.column.count * self.depth.count).high
+
+    @property
+    def is_long_and_narrow(self) -> bool:
+        """Whether one row's product needs more invocations a workgroup to fill a large GPU."""
+        return self.depth.count.high >= _WIDE_THREADS // 2 and (self.batch.count * self.column.count).high <= 4096
 
     def _shader(self, file: str) -> Shader:
         shader = Shader(file, self.context, self.node.origin)
@@ -120,8 +135,8 @@ class _Product:
             workgroups = ceil_div(strips * ceil_div(self.row.count, rows), threads)
         return Alternative(name, [Dispatch(shader, workgroups, threads, flops=self.flops)], suits)
 
-    def vector(self, name: str, rows: int, guard: Index) -> Alternative:
-        shader, threads, length = self._shader("gemv.comp"), 128, self.loops.depth.extent
+    def vector(self, name: str, rows: int, guard: Index, threads: int = 128) -> Alternative:
+        shader, length = self._shader("gemv.comp"), self.loops.depth.extent
         # A longer run shares its quantized words and scales, but leaves fewer steps to share out.
         run = next(run for run in (4, 2, 1) if run == 1 or (length % (4 * run) == 0 and length.high >= 64 * run))
         step = Counter.of(self.depth.over, 4 * run)
@@ -140,7 +155,7 @@ class _Product:
 
     def _tilings(self, family: Family, *, is_tuned: bool) -> list[Tiling]:
         """The best tiling, and for tuning the next best."""
-        sizes = (self.batch.count.high, self.row.count.high, 4 * self.column.count.high, 4 * self.depth.count.high)
+        sizes = (self.batch.count.high, self.rows.high, 4 * self.column.count.high, 4 * self.depth.count.high)
         return ranked_tilings(family, *sizes)[: 2 if is_tuned and self.flops >= _FEWEST_TUNED_FLOPS else 1]
 
     def shared(self, *, is_tuned: bool) -> list[Alternative]:
@@ -149,12 +164,13 @@ class _Product:
             tile, (shader, workgroups, combine) = tiling.tile, self._staged("gemm_shared.comp", tiling, half=False)
             shared = 4 * tile.depth * (tile.rows + tile.columns)
             dispatch = Dispatch(shader, workgroups, tile.grid_rows * tile.grid_columns, (), shared, flops=self.flops)
-            found.append(Alternative(f"gemm_shared_{tiling.name}", [dispatch, *combine], () if found else (DESKTOP,)))
+            name, suits = f"gemm_shared_{tiling.name}", () if found else (DESKTOP,)
+            found.append(Alternative(name, [dispatch, *combine], suits, guard=self.guard))
         return found
 
-    def matrices(self) -> list[Alternative]:
+    def matrices(self, *, is_tuned: bool) -> list[Alternative]:
         found = []
-        for rank, tiling in enumerate(self._tilings(MATRIX, is_tuned=True)):
+        for rank, tiling in enumerate(self._tilings(MATRIX, is_tuned=is_tuned)):
             tile, (shader, workgroups, combine) = tiling.tile, self._staged("gemm_matrix.comp", tiling, half=True)
             subgroups = tile.grid_rows * tile.grid_columns
             for side, subgroup, suits in _MATRIX_SHAPES:
@@ -163,7 +179,8 @@ class _Product:
                 shared = 2 * staged + 4 * subgroups * side * side
                 dispatch = Dispatch(shader, workgroups, threads, (side, threads, threads), shared, subgroup, self.flops)
                 name, features = f"gemm_matrix{side}_{tiling.name}", ("Float16", "CooperativeMatrix")
-                found.append(Alternative(name, [dispatch, *combine], () if rank else suits, features, (side,) * 3))
+                suited = () if rank else suits
+                found.append(Alternative(name, [dispatch, *combine], suited, features, (side,) * 3, self.guard))
         return found
 
     def _staged(self, file: str, tiling: Tiling, *, half: bool) -> tuple[Shader, Index, list[Dispatch]]:
@@ -181,7 +198,7 @@ class _Product:
             self._store(shader)
             return shader, workgroups, []
 
-        axes = [new_axis(size) for size in (self.batch.count * splits, self.row.count, self.column.count * 4)]
+        axes = [new_axis(size) for size in (self.batch.count * splits, self.rows, self.column.count * 4)]
         partials = self.context.scratch([axis.extent for axis in axes])
         counters = {"batch": Counter.of(axes[:1]), "row": Counter.of(axes[1:2]), "column": Counter.of(axes[2:], 4)}
         texel_store_hook(shader, "store_out", partials, indices(axes), 2, Store.result(axes, FLOAT), "vec4", **counters)

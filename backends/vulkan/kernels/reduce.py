@@ -22,6 +22,7 @@ from .movement import axes_in_memory
 _THREADS = 128
 _SHORTEST_FOLD = 32  # below this, a loop in each invocation is quicker than a team
 _BUSY_THREADS = 1 << 16  # about what a large GPU holds; more rows than this need no teams
+_FEWEST_ROWS = 256  # with fewer, as in decoding, a whole workgroup for each row is quickest
 _LONGEST_SERIAL_ROW = 4096  # steps; a software driver's barriers cost more than a row this long
 _SUBGROUPS = ((32, (DESKTOP,)), (8, ()))  # sizes with a shuffle kernel, and the devices that take it by default
 
@@ -75,6 +76,8 @@ def reduce_alternatives(node: Map, context: Context) -> list[Alternative]:
         return [Dispatch(shader, ceil_div(row.count, _THREADS // team), _THREADS, (), shared, subgroup, flops)]
 
     found = []
+    if along_memory and steps > _THREADS // 2 and row.count.low < _FEWEST_ROWS:
+        found.append(Alternative("reduce_wide", dispatch(_THREADS), (DESKTOP,), guard=row.count < _FEWEST_ROWS))
     if team > 1 and along_memory and steps <= _LONGEST_SERIAL_ROW // 8:
         for size, suits in _SUBGROUPS:
             found.append(
