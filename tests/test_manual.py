@@ -14,7 +14,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    """Those that need a pretrained model are left to the slow tests of language models."""
+    return re.findall(
+        r"(?<!needs a pretrained model -->\n)^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
