@@ -24,7 +24,7 @@ PipelineCache::PipelineCache(Device& device, const std::string& folder, uint64_t
   const FileState state = read_sealed_file(path_, kCacheKind, fingerprint_, data);
   if (state == FileState::Damaged) warn("ignoring the pipeline cache %s: it is damaged", path_.c_str());
   if (state == FileState::Valid && create(data)) {
-    loaded_size_ = data.size();
+    loaded_size_ = size();  // Not the file's: SwiftShader adds a header on each round trip.
     ++statistics.pipeline_cache_hits;
   } else if (!create("")) {
     warn("the driver could not create a pipeline cache");
@@ -41,13 +41,19 @@ bool PipelineCache::create(const std::string& data) {
   return true;
 }
 
+size_t PipelineCache::size() const {
+  size_t bytes = 0;
+  const bool known =
+      cache_ && device_.vk.GetPipelineCacheData(device_.handle(), handle(), &bytes, nullptr) == VK_SUCCESS;
+  return known ? bytes : 0;
+}
+
 void PipelineCache::save() const {
-  size_t size = 0;
-  if (!cache_ || device_.vk.GetPipelineCacheData(device_.handle(), handle(), &size, nullptr) != VK_SUCCESS) return;
-  if (size <= loaded_size_) return;
-  std::string data(size, '\0');
-  if (device_.vk.GetPipelineCacheData(device_.handle(), handle(), &size, data.data()) != VK_SUCCESS) return;
-  data.resize(size);
+  size_t bytes = size();
+  if (bytes <= loaded_size_) return;
+  std::string data(bytes, '\0');
+  if (device_.vk.GetPipelineCacheData(device_.handle(), handle(), &bytes, data.data()) != VK_SUCCESS) return;
+  data.resize(bytes);
   if (!write_sealed_file(path_, kCacheKind, fingerprint_, data)) {
     warn("cannot write the pipeline cache %s: %s", path_.c_str(), std::strerror(errno));
   }

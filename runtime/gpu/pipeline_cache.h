@@ -19,6 +19,7 @@ class PipelineCache {
 
  private:
   bool create(const std::string& data);
+  size_t size() const;
 
   Device& device_;
   std::string path_;
