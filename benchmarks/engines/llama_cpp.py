@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.engines.vulkan import default_device
 from benchmarks.llm_models import SHAPES
 from benchmarks.results import OK, Row
 
@@ -70,7 +71,9 @@ def measure(program: str | None, name: str, contexts: list[int], tokens: int, ch
         return [{"status": "llama-bench was not found"} for _ in contexts]
     write_model(name, path := folder / "model.gguf")
     # Unless told, llama.cpp passes over a software driver and quietly runs on the CPU.
-    environment = {"GGML_VK_VISIBLE_DEVICES": "0", **os.environ}
+    # There its cooperative-matrix shaders take many minutes to compile.
+    switches = {"GGML_VK_VISIBLE_DEVICES": "0", "GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+    environment = {**(switches if default_device().type == "software" else {}), **os.environ}
 
     def rate(prompt: int, decoded: int, depth: int) -> float:
         flags = {"-m": path, "-p": prompt, "-n": decoded, "-d": depth, "-ub": chunk, "-ngl": 99, "-r": 1, "-o": "json"}

@@ -23,9 +23,8 @@ class Positional(Converted):
         return self.module(tokens, {"input_pos": position})
 
 
-@pytest.mark.parametrize(
-    "flags", ["-E 4,32 -qmode 8da4w -G 32", pytest.param("-E 8,0 -qmode int8", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["-E 4,32 -qmode 8da4w -G 32", "-E 8,0 -qmode int8"])
 def test_export_llama(flags, tmp_path):
     from executorch.examples.models.llama import export_llama_lib
     from executorch.extension.llm.export.config.llm_config import LlmConfig

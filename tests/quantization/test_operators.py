@@ -9,7 +9,7 @@ from torchao.quantization import MappingType, choose_qparams_affine, dequantize_
 
 from executorch_vulkan.backend.codegen.glslang import knows_extension
 from tests import harness
-from tests.quantization.schemes import Parallel, dynamic, pt2e, quantized, weight_only, xnnpack
+from tests.quantization.schemes import STORAGES, Parallel, dynamic, pt2e, quantized, weight_only, xnnpack
 
 ops = torch.ops.quantized_decomposed
 INT8, UINT8 = (-128, 127, torch.int8), (0, 255, torch.uint8)
@@ -108,7 +108,7 @@ class Unsigned(nn.Module):
         return self.layer(ops.dequantize_per_tensor(ops.quantize_per_tensor(x, 0.03, 141, *UINT8), 0.03, 141, *UINT8))
 
 
-@pytest.mark.parametrize("storage", harness.BOTH_STORAGES, ids=["buffers", "textures"])
+@pytest.mark.parametrize("storage", STORAGES)
 def test_int8_dot_products(storage, device):
     image = torch.randn(1, 7, 5, 6) + 1
     convolution = nn.Sequential(nn.Conv2d(7, 9, 3, padding=1))

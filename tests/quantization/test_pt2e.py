@@ -53,6 +53,7 @@ def test_weight_only_and_dynamic_linear_layers(storage):
     harness.check(model, *calls, dynamic_shapes=shapes, runs=FLOOR_TOO, variants=[storage])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGES)
 def test_static_linear_layers(storage):
     model, calls, shapes = linear_layers([xnnpack(), xnnpack(is_per_channel=True), ours(is_static=True, weight_bits=4)])

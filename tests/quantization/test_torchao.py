@@ -54,13 +54,14 @@ def linear_layers(cases, row_counts):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["4 bits", pytest.param("8 bits and others", marks=pytest.mark.slow), "dynamic"])
 def test_linear_layers_at_one_row_and_at_many(family, storage):
     model, calls, shapes = linear_layers(FAMILIES[family], (19, 1))
     harness.check(model, *calls, dynamic_shapes=shapes, runs=FLOOR_TOO, variants=[storage])
 
 
-@pytest.mark.parametrize("fp16", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fp16", [False, True])
 def test_every_kernel_reads_packed_weights(fp16):
     model, calls, shapes = linear_layers([(weight_only(4, 32, True), 96, 37), (dynamic(8), 37, 96)], (19, 1, 5))
     settings = {"options": {"force_fp16": fp16}, "tolerance": 1e-2 if fp16 else 1e-4, "variants": [harness.BUFFERS]}
@@ -69,6 +70,7 @@ def test_every_kernel_reads_packed_weights(fp16):
     assert any(name.startswith("gemm_shared_") for name in ran)
 
 
+@pytest.mark.slow
 def test_unfused():
     model, calls, _ = linear_layers(FAMILIES["dynamic"][1:] + FAMILIES["8 bits and others"][-1:], (5,))
     harness.check(model, *calls, options={"fuse": False}, variants=[harness.BUFFERS])
