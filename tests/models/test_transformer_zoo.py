@@ -33,8 +33,10 @@ def tokens(start, count):
 
 
 def assert_caches_stay_in_place(lowered):
-    assert "copy" not in lowered.kernels
-    assert attention_steps(lowered) == (models.LAYERS or 30)
+    layers = models.LAYERS or 30
+    assert (attention_steps(lowered), lowered.kernels.count("update")) == (layers, 2 * layers)
+    # An update that cannot be in place is preceded by a copy of its base, or followed by one into the state.
+    assert not [step["name"] for step in lowered.steps if step["name"].endswith(("_base", "_stored"))]
 
 
 def test_smollm2_decode():

@@ -88,9 +88,14 @@ def test_masks_while_decoding(keys, size, storage):
     assert len(step["alternatives"][0]["dispatches"]) == (1 if keys == 70 else 2)
 
 
-@pytest.mark.parametrize(("size", "width"), [(1, 1), (64, 64), pytest.param(20, 136, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("size", "width"), [(1, 1), (64, 64), pytest.param(232, 244, marks=pytest.mark.slow)])
 def test_head_sizes(size, width):
     check(sdpa, qkv(21, 70, size, width=width), runs=[TILED, ROWS], variants=[BUFFERS])
+
+
+def test_the_largest_head_that_tiles_hold_is_offered_to_desktops():
+    (step,) = harness.lower(sdpa, qkv(9, 40, 256), BUFFERS).steps
+    assert step["alternatives"][0]["name"] == "attention_tiled"
 
 
 def test_a_head_too_large_for_tiles():
