@@ -14,7 +14,13 @@ from tests.sweeps.batches import FAILED, NO_WORK, WHOLE, Case, assert_as_listed,
 ENTRIES = (pathlib.Path(__file__).parents[1] / "cases" / "opinfo_core.txt").read_text().split()
 SAMPLES, ENTRIES_A_BATCH, LARGEST_SAMPLE = 3, 8, 1 << 16
 BATCHES = [ENTRIES[first : first + ENTRIES_A_BATCH] for first in range(0, len(ENTRIES), ENTRIES_A_BATCH)]
-NOT_WHOLE = {}
+NOT_WHOLE = {
+    "_native_batch_norm_legit": "a sample updates running statistics, which ExecuTorch's default checks refuse",
+    "nn.functional.instance_norm": "the same",
+    "nn.functional.batch_norm": "the same",
+    "tensor_split": "a sample takes its sections from a tensor's data, which cannot be exported",
+    "take": "PyTorch's decomposition fails for an index of rank 0",
+}
 
 
 @functools.cache
