@@ -17,6 +17,8 @@ from ..backend.lowering.symbols import SYMBOLIC, Sizes
 from ..backend.options import Options
 from .representation_sets import representation_sets
 
+_ONLY_PREPARES = "only prepares a constant or a size for the CPU"
+
 
 def group(
     graph: torch.fx.Graph,
@@ -35,13 +37,13 @@ def group(
             placed = {node for nodes in partitions for node in nodes}
             for node in graph.nodes:
                 if node.op == "call_function" and node not in placed:
-                    declined.setdefault(node, "only prepares a constant or a size for the CPU")
+                    declined.setdefault(node, _ONLY_PREPARES)
             return partitions
         for node, reason in refused.items():
             declined[node.args[0] if node.target is operator.getitem else node] = reason
 
 
-def _by_depth(graph: torch.fx.Graph, declined: Mapping[Node, str], constants: set[Node]) -> list[list[Node]]:
+def _by_depth(graph: torch.fx.Graph, declined: dict[Node, str], constants: set[Node]) -> list[list[Node]]:
     """A node's depth counts the trips from GPU to CPU before it. The supported nodes of one depth form no cycle."""
     supported = {node for node in graph.nodes if node.op == "call_function" and node not in declined}
     # Constants and sizes join the partition that first needs them, and form none by themselves.
@@ -70,11 +72,24 @@ def _by_depth(graph: torch.fx.Graph, declined: Mapping[Node, str], constants: se
             depth[node] = depth[node.args[0]]
             (placed.add if node.args[0] in placed else placed.discard)(node)
 
+    if stranded := on_gpu - placed:  # on the CPU after all, so their users are deeper than we counted
+        declined.update(dict.fromkeys(stranded, _ONLY_PREPARES))
+        return _by_depth(graph, declined, constants)
+
     partitions: dict[int, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node in placed:
             partitions[depth[node]].append(node)
     return [partitions[level] for level in sorted(partitions)]
+
+
+def own_constants(nodes: list[Node], constants: set[Node]) -> set[Node]:
+    """The constants that a partition holds or computes by itself."""
+    own = {node for node in constants if node.op == "placeholder"}
+    for node in nodes:
+        if node in constants and own.issuperset(node.all_input_nodes):
+            own.add(node)
+    return own
 
 
 def boundary_objections(

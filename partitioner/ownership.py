@@ -31,6 +31,7 @@ def tag_states(program: ExportedProgram) -> list[str]:
         if spec.kind is not OutputKind.BUFFER_MUTATION or (buffer := placeholders.get(spec.target)) is None:
             continue
         tags = {node.meta.get(TAG) for node in (value, *buffer.users)}
+        buffer.meta["et_init_buffer"] = True  # if the host keeps it, ExecuTorch would leave out its first value
         if tags == {None}:
             continue
         if results.count(value) > 1 or buffer in results:
@@ -46,6 +47,5 @@ def tag_states(program: ExportedProgram) -> list[str]:
         else:
             buffer.meta[TAG] = tags.pop()
             continue
-        buffer.meta["et_init_buffer"] = True  # or ExecuTorch would leave out its first value
         notes.append(f"the buffer {spec.target} stays on the host and is copied on every call, because {cause}")
     return notes

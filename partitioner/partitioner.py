@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ from ..backend.lowering.symbols import declared_range
 from ..backend.options import Options
 from ..backend.rewrites.editor import constant_nodes
 from .filters import Filters
-from .grouping import boundary_objections, group
+from .grouping import boundary_objections, group, own_constants
 from .non_core import retarget_non_core
 from .ownership import TAG, tag_constants, tag_states
 from .report import Declined, Report
@@ -80,7 +79,15 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         support = Support(self.options, self._filters, ranges, constants)
         objections = ((node, support.objection(node)) for node in graph.nodes if node.op == "call_function")
         declined = {node: reason for node, reason in objections if reason is not None}
-        check = partial(boundary_objections, constants=constants, declared_ranges=ranges, options=self.options)
+
+        def check(nodes: list[torch.fx.Node]) -> dict[torch.fx.Node, str]:
+            # A constant that is computed elsewhere arrives at run time, so its readers cannot be folded after all.
+            own = own_constants(nodes, constants)
+            again, foreign = Support(self.options, self._filters, ranges, own), constants - own
+            readers = ((node, again.objection(node)) for node in nodes if foreign.intersection(node.all_input_nodes))
+            refused = {node: reason for node, reason in readers if reason is not None}
+            return refused or boundary_objections(nodes, constants, ranges, self.options)
+
         partitions = group(graph, declined, constants, check)
         for node in graph.nodes:
             name = operator_name(node.target)

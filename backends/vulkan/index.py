@@ -428,8 +428,9 @@ def _split_multiples(value: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 def _divide(value: Index, divisor: Index) -> tuple[Index, Index]:
-    if divisor.high < 1 or divisor.low < 0:
-        raise Unsupported(f"divides a size by {divisor}, which may not be positive")
+    """The divisor must be positive wherever the result is used, as an extent is."""
+    if divisor.high < 1:
+        raise Unsupported(f"divides a size by {divisor}, which is not positive")
     whole, rest = _split_multiples(value, divisor)
     if within(rest, divisor) == 1 or rest == 0:
         return whole, rest

@@ -56,12 +56,12 @@ class Resources:
 
     def add_constants(self, constants: Iterable[Tensor]) -> None:
         pools: list[dict[Tensor, int]] = []
-        used = _LARGEST_POOL
+        used = limit = min(_LARGEST_POOL, self._weights.file_bytes or _LARGEST_POOL)
         known: dict[tuple[Any, ...], Place] = {}  # tied weights have equal bytes
         for tensor in constants:
             layout, size = self._layouts[tensor], self._size(tensor)
             if not has_own_buffer(tensor):
-                if used + size > _LARGEST_POOL:
+                if used + aligned(size) > limit:
                     pools.append({})
                     used = 0
                 pools[-1][tensor] = used

@@ -49,6 +49,10 @@ class Term(metaclass=_Interned):
         return any(child.reads_memory for child in self.children)
 
     @cached_property
+    def depth(self) -> int:
+        return 1 + max((child.depth for child in self.children), default=0)
+
+    @cached_property
     def sort_key(self) -> tuple[Any, ...]:
         """A total order that depends on structure alone, so that shader text is reproducible."""
         return (type(self).__name__, self.label, tuple(child.sort_key for child in self.children))

@@ -24,16 +24,16 @@ def packed_bytes(tensor: Tensor, layout: Layout) -> bytes:
 class Weights:
     def __init__(self, file_bytes: int | None) -> None:
         self.store = NamedDataStore()
-        self._file_bytes = file_bytes
+        self.file_bytes = file_bytes
         self._pending: dict[str, bytes] = {}
         self._tensors: dict[tuple[Any, ...], dict[str, Any]] = {}
 
     def add(self, data: bytes) -> dict[str, Any]:
         """The schema's Data."""
         key = f"vulkan_{hashlib.sha256(data).hexdigest()[:32]}"
-        if self._file_bytes is not None and len(data) > self._file_bytes:
+        if self.file_bytes is not None and len(data) > self.file_bytes:
             raise ValueError(
-                f"a constant of {len(data)} bytes exceeds external_constants_max_data_bytes={self._file_bytes}"
+                f"a constant of {len(data)} bytes exceeds external_constants_max_data_bytes={self.file_bytes}"
             )
         self._pending.setdefault(key, data)
         return {"key": key, "size": len(data), "checksum": checksum(data)}
@@ -50,9 +50,7 @@ class Weights:
         files: list[tuple[list[str], int]] = []
         for key, data in self._pending.items():
             size = -(-len(data) // _ALIGNMENT) * _ALIGNMENT
-            fits = (
-                i for i, (_, used) in enumerate(files) if self._file_bytes is None or used + size <= self._file_bytes
-            )
+            fits = (i for i, (_, used) in enumerate(files) if self.file_bytes is None or used + size <= self.file_bytes)
             if (chosen := next(fits, None)) is None:
                 files.append(([key], size))
             else:
@@ -60,7 +58,7 @@ class Weights:
         for keys, _ in files:
             tag = (
                 None
-                if self._file_bytes is None
+                if self.file_bytes is None
                 else f"vulkan_constants_{hashlib.sha256(''.join(keys).encode()).hexdigest()[:16]}"
             )
             for key in keys:

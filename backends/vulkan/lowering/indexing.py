@@ -49,6 +49,15 @@ class Subscript:
         ]
 
 
+def require_inside(op: Builder, positions: Value, x: Value, but: int | None = None) -> None:
+    """ExecuTorch drops export's assertions, which would relate two dynamic sizes."""
+    for dim, (size, limit) in enumerate(zip(positions.shape, x.shape, strict=False)):
+        if dim != but:
+            op.require(
+                (size <= limit) | (positions.numel < 1), f"an index no larger than its tensor in dimension {dim}"
+            )
+
+
 def _require_elements(op: Builder, x: Value) -> None:
     op.require((x.numel > 0) | (Value(op.shape, op.dtype).numel < 1), "elements to select from")
 
@@ -85,4 +94,5 @@ def index_select(op: Builder, x: Value, dim: int, positions: Value) -> Value:
 
 @lowers("aten.gather.default")
 def gather(op: Builder, x: Value, dim: int, positions: Value, sparse_grad: bool) -> Value:
+    require_inside(op, positions, x, but=x.dim(dim))
     return _read_along(op, x, dim, lambda index, _: at_least_1d(positions).at(*index))

@@ -131,6 +131,7 @@ def select(op: Builder, x: Value, dim: int, position: IndexLike) -> Value:
 def split(op: Builder, x: Value, _sizes: Any, dim: int) -> list[Value]:
     dim = x.dim(dim)
     lengths = [result.shape[dim] for result in op.results]
+    op.require(total(lengths) <= x.shape[dim], f"pieces that fit dimension {dim}")
     return [_window(op, x, dim, total(lengths[:i]), shape=result.shape) for i, result in enumerate(op.results)]
 
 

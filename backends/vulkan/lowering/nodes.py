@@ -81,6 +81,8 @@ def lower_node(node: Node, values: Mapping[Node, Any], graph: Graph, sizes: Size
     if node.target is operator.getitem:
         return args[0][args[1]]
     results = [Result(sizes.shape(result), result.dtype) for result in tensor_results(node)]
+    for size in (size for result in results for size in result.shape if size.low < 0):
+        graph.requirements.setdefault(size >= 0, f"{node.name} needs larger inputs: its size is {size}")
 
     def lower(*, views_only: bool) -> list[Value]:
         return _call_lowering(
@@ -159,7 +161,11 @@ def _fold(
     policy = lowering.on_constants if lowering else "fold"
     views: list[Any] = [None] * len(results)
     is_packed = policy != "fold" and any(source.is_packed for source in sources)
-    if is_packed or policy == "keep" or (policy == "expand" and numel > max(_EXPANSION_FACTOR * stored, _EXPANSION_NUMEL)):
+    if (
+        is_packed
+        or policy == "keep"
+        or (policy == "expand" and numel > max(_EXPANSION_FACTOR * stored, _EXPANSION_NUMEL))
+    ):
         views = lower(views_only=True)
     else:
         # Without this, a constant that is used twice at each level costs exponential time.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import Unsupported
 from ..expr import FLOAT, LONG, Expr, ExprLike, apply, cast, choose, fold, lookup
 from ..index import Index, IndexLike, Shape, as_index, ceil_div, flatten, maximum, minimum, product, unflatten
 from .builder import Builder
@@ -71,6 +72,8 @@ class AdaptiveWindow:
 
 
 def adaptive_windows(rank: int, source: Shape, target: Shape) -> list[AdaptiveWindow]:
+    if any((a.high + 1) * b.high >= 1 << 31 for a, b in zip(source[-rank:], target[-rank:], strict=True)):
+        raise Unsupported("the product of the input's and the output's size exceeds 32 bits")
     return [AdaptiveWindow(a, maximum(b, 1)) for a, b in zip(source[-rank:], target[-rank:], strict=True)]
 
 

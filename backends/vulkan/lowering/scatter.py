@@ -22,7 +22,7 @@ from ..index import (
 )
 from ..term import substitute
 from .builder import Builder
-from .indexing import Subscript, at_least_1d, is_mask
+from .indexing import Subscript, at_least_1d, is_mask, require_inside
 from .movement import reshaped
 from .reduction import neutral
 from .registry import lowers
@@ -109,7 +109,8 @@ class _Scatter:
     """The points of a scatter along one dimension, and where each goes."""
 
     def __init__(self, op: Builder, x: Value, dim: int, positions: Value) -> None:
-        self._op, positions = op, at_least_1d(positions)
+        self._op, self._positions = op, (positions := at_least_1d(positions))
+        require_inside(op, positions, x, but=x.dim(dim))
         self._axes, self._dim = [new_axis(size) for size in positions.shape], x.dim(dim)
         self._target: Sequence[IndexLike] = ()
         if x.rank and positions.numel != 0:
@@ -119,6 +120,7 @@ class _Scatter:
     def read(self, source: Any, dtype: Any) -> Expr:
         if not isinstance(source, Value):
             return round_to(source, dtype)
+        require_inside(self._op, self._positions, source)
         return cast(0 if 0 in extents(self._axes) else at_least_1d(source).at(*indices(self._axes)), dtype)
 
     def assign(self, base: Value, value: ExprLike) -> Value:

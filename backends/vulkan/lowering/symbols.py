@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import reduce
 from typing import Any
@@ -16,6 +17,8 @@ from ..index import Index, Shape, Symbol, as_index, ceil_div, equal, maximum, mi
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_SIZE = (1 << 31) - 1
+_LARGEST_DENOMINATOR, _MOST_CORRECTIONS = 1 << 20, 16
+_DIVISIONS = ("FloorDiv", "CleanDiv", "CeilDiv", "Mod", "PythonMod", "ModularIndexing")
 
 _INTEGER_FUNCTIONS: dict[str, Callable[..., Index]] = {
     "Add": lambda *parts: total(parts),
@@ -156,16 +159,33 @@ class Sizes:
         if expr.is_Integer or expr in (sympy.true, sympy.false):
             return as_index(int(expr) if expr.is_Integer else bool(expr))
         if name in _ROUNDINGS:
-            return _ROUNDINGS[name](*self._fraction(expr.args[0]))
+            return self._rounded(name, expr.args[0])
+        if name in _DIVISIONS and any(not d.is_nonnegative and self._integer(d).low < 0 for d in expr.args[1:]):
+            raise Unsupported(f"the size {expr} divides by a number that may be negative")
         if name not in _INTEGER_FUNCTIONS or (name == "Pow" and not expr.args[1].is_nonnegative):
             raise Unsupported(f"cannot compute the size {expr}")
         return _INTEGER_FUNCTIONS[name](*map(self._integer, expr.args))
+
+    def _rounded(self, name: str, expr: Any) -> Index:
+        """PyTorch rounds a double: 90 * 0.7 is 62.99999999999999. Correct the exact fraction wherever that differs."""
+        result = _ROUNDINGS[name](*self._fraction(expr))
+        if all(float(number).as_integer_ratio()[1] <= _LARGEST_DENOMINATOR for number in expr.atoms(sympy.Float)):
+            return result
+        scale, rest = expr.as_coeff_Mul()
+        (size, one), (top, bottom) = self._fraction(rest), map(int, self._fraction(scale))
+        if one == 1 and not rest.atoms(sympy.Float) and size.high - size.low <= _LARGEST_DENOMINATOR:
+            round_ = {"TruncToInt": math.trunc, "CeilToInt": math.ceil, "ceiling": math.ceil}.get(name, math.floor)
+            whole = range(size.low + -size.low % bottom, size.high + 1, bottom)  # elsewhere no integer is near
+            errors = [(n, error) for n in whole if (error := round_(n * float(scale)) - n * top // bottom)]
+            if len(errors) <= _MOST_CORRECTIONS:
+                return result + total(equal(size, n) * error for n, error in errors)
+        raise Unsupported(f"cannot round the size {expr} as a double would")
 
     def _fraction(self, expr: Any) -> tuple[Index, Index]:
         """A float expression of sizes as numerator and denominator, so that rounding it is exact."""
         name = type(expr).__name__
         if expr.is_Number:
-            ratio = sympy.Rational(str(float(expr))).limit_denominator(1 << 20)
+            ratio = sympy.Rational(str(float(expr))).limit_denominator(_LARGEST_DENOMINATOR)
             return as_index(ratio.p), as_index(ratio.q)
         if name == "ToFloat":
             return self._integer(expr.args[0]), as_index(1)

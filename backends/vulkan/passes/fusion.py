@@ -6,20 +6,21 @@ Nodes are visited last to first, so that a tensor's readers have already merged 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 
 from ..access import invert, loads_whole_texels, stored_dimension
-from ..expr import Expr, Load
-from ..index import Shape, indices
+from ..expr import Expr, Load, Lookup
+from ..index import Quotient, Shape, indices
 from ..ir import Call, Graph, Map, Node, Store, Tensor, Update
-from ..term import replace, substitute
+from ..term import T, replace, substitute
 from .binding import has_own_buffer, possible_states
 from .cleanup import remove_result_copies
 from .cost import arithmetic, fold_work, has_fold, is_free, points, reads_per_element, row_axes
 
 _MOST_INPUTS = 12  # the floor has 16 sampled images
 _MOST_OWN_BUFFERS = 2  # with the activations and the small constants, the floor's 4 storage buffers
-_MOST_TERMS = 256  # keeps shaders quick to compile, and expressions shallow
+_MOST_TERMS, _MOST_DEPTH, _MOST_DIVISIONS = 256, 64, 12  # keep expressions quick to simplify and to compile
 _CHEAP = 6  # instructions that cost less than a trip through memory
 _REPEATABLE, _MOST_REPEATS = 24, 3  # what one reader may compute several times: a softmax reads its input thrice
 _MOST_LOADER_INPUTS = 4
@@ -116,6 +117,8 @@ class _Fusion:
             return None
         fused = reader.replace_loads(tensor, partial(value_at, producer))
         fused = dataclasses.replace(fused, origin=reader.origin.after(producer.origin))
+        if _checks_indices(fused) < _checks_indices(reader):
+            return None  # a broadcast would ignore the index, and with it the check
         if isinstance(reader, Call):
             assert isinstance(fused, Call)
             pays = self._suits_kernel(producer, reader, fused)
@@ -162,10 +165,13 @@ class _Fusion:
         def own_buffers(node: Node) -> int:
             return sum(tensor in self._maybe_state or has_own_buffer(tensor) for tensor in {*node.inputs, node.output})
 
-        def size(node: Node) -> int:
-            return sum(1 for term in node.terms for _ in term.walk(Expr))
-
-        limits = ((lambda node: len(node.inputs), _MOST_INPUTS), (own_buffers, _MOST_OWN_BUFFERS), (size, _MOST_TERMS))
+        limits: tuple[tuple[Callable[[Node], int], int], ...] = (
+            (lambda node: len(node.inputs), _MOST_INPUTS),
+            (own_buffers, _MOST_OWN_BUFFERS),
+            (lambda node: max(term.depth for term in node.terms), _MOST_DEPTH),
+            (lambda node: len(_parts(node, Expr)), _MOST_TERMS),
+            (lambda node: sum(part.varies for part in _parts(node, Quotient)), _MOST_DIVISIONS),
+        )
         return all((used := count(fused)) <= limit or used <= max(map(count, parts)) for count, limit in limits)
 
     def fuse_epilogues(self) -> None:
@@ -181,6 +187,14 @@ class _Fusion:
                 position = readers[0]
                 self._set(position, fused)
         self._graph.nodes = list(self._nodes.values())
+
+
+def _parts(node: Node, kind: type[T]) -> set[T]:
+    return {part for term in node.terms for part in term.walk(kind)}
+
+
+def _checks_indices(node: Node) -> int:
+    return sum(bool(part.failure) for part in _parts(node, Lookup))
 
 
 def _is_plain_read(producer: Map, reader: Node) -> bool:

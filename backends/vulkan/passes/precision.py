@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..expr import Load
+from ..expr import Expr, Load, Op
 from ..ir import Call, Graph, Tensor, Update
 from ..options import Options
 
@@ -25,6 +25,13 @@ def update_chains(graph: Graph) -> dict[Tensor, Tensor]:
     return first
 
 
+def _may_be_huge(epilogue: Expr) -> bool:
+    """Whether it squares or exponentiates, as the start of a norm or a softmax does."""
+    return any(
+        op.name in ("pow", "exp") or (op.name == "multiply" and op.args[0] is op.args[1]) for op in epilogue.walk(Op)
+    )
+
+
 def half_tensors(graph: Graph, options: Options) -> set[Tensor]:
     """The fp32 tensors that are stored as fp16."""
     if not options.force_fp16:
@@ -37,7 +44,8 @@ def half_tensors(graph: Graph, options: Options) -> set[Tensor]:
         half.update(tensor for tensor in node.inputs if tensor.is_constant and tensor.numel >= _SMALLEST_HALF_CONSTANT)
         if isinstance(node, Call) and node.kernel in _HALF_KERNELS:
             half.update(load.tensor for operand in node.operands.values() for load in operand.value.walk(Load))
-            half.add(node.output)
+            if not _may_be_huge(node.store.value):
+                half.add(node.output)
         if isinstance(node, Call) and node.kernel == "attention":
             # A mask of -1e9 must still swallow the score that it is added to.
             exact.update(load.tensor for load in node.operands["score"].value.walk(Load))

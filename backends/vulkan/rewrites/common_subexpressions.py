@@ -31,4 +31,6 @@ def _is_pure(node: Node) -> bool:
     target = aten_operator(node.target)
     if not isinstance(target, torch._ops.OpOverload):
         return target is operator.getitem
+    if node.meta.get("unbacked_bindings"):  # later sizes name its own symbol
+        return False
     return is_functional(target) and torch.Tag.nondeterministic_seeded not in target.tags

@@ -55,5 +55,5 @@ class Editor:
 
     def remove_unused(self) -> None:
         for node in reversed(self.graph.nodes):
-            if node.op == "call_function" and not node.users:
+            if node.op == "call_function" and not node.users and not node.meta.get("unbacked_bindings"):
                 self.graph.erase_node(node)
