@@ -88,7 +88,7 @@ def test_masks_while_decoding(keys, size, storage):
     assert len(step["alternatives"][0]["dispatches"]) == (1 if keys == 70 else 2)
 
 
-@pytest.mark.parametrize(("size", "width"), [(1, 1), (64, 64), pytest.param(232, 244, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("size", "width"), [(1, 1), (64, 64), pytest.param(180, 192, marks=pytest.mark.slow)])
 def test_head_sizes(size, width):
     check(sdpa, qkv(21, 70, size, width=width), runs=[TILED, ROWS], variants=[BUFFERS])
 

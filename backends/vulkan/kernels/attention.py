@@ -132,8 +132,7 @@ class _Kernels:
         # A lane needs a texel of the result to work on, and a tile at least 16 rows to repay staging the keys.
         wide = [(_THREADS, 16, each) for each in self._heights(_THREADS // 16)[:-1] or [2]] if width > 8 else []
         shapes = [*wide, *((_THREADS, 8, each) for each in self._heights(_THREADS // 8))]
-        if max(depth, width) > 56:
-            shapes.append((64, 8, 1))  # the only tile with room for a head of 256
+        shapes.append((64, 8, 1))  # has room for the largest heads: 192 in 32 KiB, and 256 in 48
         fitting = (shape for limit in _SHARED_BYTES for shape in shapes if shared_bytes(*shape) <= limit)
         if (shape := next(fitting, None)) is not None:
             threads, lanes, each = shape
