@@ -22,7 +22,7 @@ from .cost import has_fold
 from .fusion import value_at
 
 # Whether each gives zeros for a row that is all -inf.
-_SOFTMAXES = {("aten._softmax.default",): False, ("aten._safe_softmax.default",): True}
+_SOFTMAXES: dict[tuple[str, ...], bool] = {("aten._softmax.default",): False, ("aten._safe_softmax.default",): True}
 _LONGEST_CHAIN = 24  # operators between the first product and the softmax
 _LARGEST_HEAD = 256  # no tile holds a larger one, so two products are quicker
 _MOST_INPUTS, _MOST_OWN_BUFFERS = 12, 2  # as for any fused node
