@@ -28,7 +28,7 @@ from .retarget import retarget_attention
 from .support import Support
 
 
-class VulkanPartitioner(Partitioner):  # type: ignore[misc]
+class VulkanPartitioner(Partitioner):
     """Sends every node that the Vulkan compiler can take to the GPU. `report` lists the others.
 
     `compile_options` holds fields of `Options`. Operators are given as `OpOverload`s, `EdgeOpOverload`s or

@@ -31,7 +31,7 @@ from .serialize import serialize
 OPTIONS_KEY = "options"
 
 
-class VulkanAotBackend(BackendDetails):  # type: ignore[misc]
+class VulkanAotBackend(BackendDetails):
     """ExecuTorch finds a backend by the name of its class."""
 
     @staticmethod

@@ -140,7 +140,7 @@ class Load(Expr):
     reads_memory = True
 
     @property
-    def kind(self) -> torch.dtype:  # type: ignore[override]
+    def kind(self) -> torch.dtype:
         return kind_of(self.tensor.dtype)
 
     @property
@@ -208,7 +208,7 @@ class Choose(Expr):
     otherwise: Expr
 
     @property
-    def kind(self) -> torch.dtype:  # type: ignore[override]
+    def kind(self) -> torch.dtype:
         return self.then.kind
 
     @property
@@ -229,7 +229,7 @@ class Fold(Expr):
     reads_memory = True
 
     @property
-    def kind(self) -> torch.dtype:  # type: ignore[override]
+    def kind(self) -> torch.dtype:
         return INT if self.operation.startswith("arg") else self.body.kind
 
     @property

@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from .errors import Unsupported
@@ -59,7 +59,7 @@ class Index(Term):
     def rebuild(self, change: Callable[[Any], Any]) -> Index:
         def changed(atom: Atom) -> Index:
             new = change(atom)
-            return new.index if isinstance(new, Atom) else new  # type: ignore[no-any-return]
+            return new.index if isinstance(new, Atom) else new
 
         return total(product(map(changed, monomial)) * factor for monomial, factor in self.terms)
 
@@ -255,7 +255,7 @@ class Quotient(Binary):
     """Rounds toward minus infinity. Divisors are positive."""
 
     def rebuild(self, change: Callable[[Any], Any]) -> Index:
-        return change(self.left) // change(self.right)  # type: ignore[no-any-return]
+        return change(self.left) // change(self.right)
 
     @cached_property
     def interval(self) -> tuple[int, int]:
@@ -269,7 +269,7 @@ class Quotient(Binary):
 
 class Remainder(Binary):
     def rebuild(self, change: Callable[[Any], Any]) -> Index:
-        return change(self.left) % change(self.right)  # type: ignore[no-any-return]
+        return change(self.left) % change(self.right)
 
     @cached_property
     def interval(self) -> tuple[int, int]:
@@ -428,6 +428,11 @@ def _split_multiples(value: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 def _divide(value: Index, divisor: Index) -> tuple[Index, Index]:
+    # The lanes of a hook repeat the same divisions. One that reads a tensor is not kept, lest it hold weights.
+    return (_simplify_division if value.reads_memory or divisor.reads_memory else _known_division)(value, divisor)
+
+
+def _simplify_division(value: Index, divisor: Index) -> tuple[Index, Index]:
     """The divisor must be positive wherever the result is used, as an extent is."""
     if divisor.high < 1:
         raise Unsupported(f"divides a size by {divisor}, which is not positive")
@@ -444,6 +449,9 @@ def _divide(value: Index, divisor: Index) -> tuple[Index, Index]:
             quotient, remainder = _divide(coarse, smaller)
             return whole + quotient, remainder * common + fine
     return whole + _quotient(rest, divisor), _remainder(rest, divisor)
+
+
+_known_division = lru_cache(maxsize=1 << 12)(_simplify_division)
 
 
 def _common_factors(value: Index, divisor: Index) -> list[Index]:

@@ -59,4 +59,4 @@ def deserialize(data: bytes) -> dict[str, Any]:
                 str(Path(folder, "program.bin")),
             ]
         )
-        return json.loads(Path(folder, "program.json").read_text(encoding="utf-8"))  # type: ignore[no-any-return]
+        return json.loads(Path(folder, "program.json").read_text(encoding="utf-8"))

@@ -91,7 +91,7 @@ def substitute(term: T, values: Mapping[Axis, Index]) -> T:
             done[id(part)] = values[part] if part in values else part.rebuild(visit)
         return done[id(part)]
 
-    return visit(term)  # type: ignore[no-any-return]
+    return visit(term)
 
 
 def replace(term: T, replacement: Callable[[Any], Term | None]) -> T:
@@ -106,4 +106,4 @@ def replace(term: T, replacement: Callable[[Any], Term | None]) -> T:
             done[id(part)] = rebuilt if new is None else new
         return done[id(part)]
 
-    return visit(term)  # type: ignore[no-any-return]
+    return visit(term)

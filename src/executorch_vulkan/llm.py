@@ -49,7 +49,7 @@ class _Step(torch.nn.Module):
         self.cached = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=context)
 
     def forward(self, tokens: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        return self.cached(input_ids=tokens, cache_position=position)[:, 0]  # type: ignore[no-any-return]
+        return self.cached(input_ids=tokens, cache_position=position)[:, 0]
 
 
 def _last_token(_head: torch.nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
@@ -125,7 +125,7 @@ class Generator:
     def _constant(self, name: str) -> Sequence[Any]:
         if name not in self._program.method_names:
             raise ValueError(f"the program has no method {name}; export it with executorch_vulkan.llm.export")
-        return self._program.load_method(name).execute([])  # type: ignore[no-any-return]
+        return self._program.load_method(name).execute([])
 
     def logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """What follows a whole sequence. Only the part that differs from the previous call's is computed."""
@@ -139,7 +139,7 @@ class Generator:
             except RuntimeError as error:
                 raise RuntimeError(runtime.last_error() or str(error)) from error
             self.tokens += part
-        return logits[0].clone()  # type: ignore[no-any-return]
+        return logits[0].clone()
 
     def generate(
         self, prompt: Sequence[int], limit: int, temperature: float = 0.0, stop: Collection[int] | None = None

@@ -60,7 +60,7 @@ def get_symmetric_quantization_config(
     )
 
 
-class VulkanQuantizer(Quantizer):  # type: ignore[misc]
+class VulkanQuantizer(Quantizer):
     """Annotates each linear layer, and with a static configuration or `convolutions=True` each convolution too."""
 
     def __init__(self, *, convolutions: bool = False) -> None:

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from executorch_vulkan import runtime
 if TYPE_CHECKING:
     import torch
 
-    Value = torch.Tensor | np.ndarray | int | float | bool
+    Value: TypeAlias = torch.Tensor | np.ndarray | int | float | bool
 
 Model = bytes | str | os.PathLike[str]
 

@@ -1,4 +1,4 @@
-"""Writes the golden files of the current format version: `python -m tests.golden.write`. Never rewrite a released one."""
+"""`python -m tests.golden.write` writes the files of the current format version. Never rewrite a released one."""
 
 from pathlib import Path
 

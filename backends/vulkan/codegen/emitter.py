@@ -116,7 +116,7 @@ class Emitter:
             return text
         if text not in self._known:
             self._known[text] = self.variable(type_name, text)
-        return self._known[text]  # type: ignore[no-any-return]
+        return self._known[text]
 
     def quad(self, kind: torch.dtype, values: Sequence[str]) -> str:
         return self.let(QUAD_TYPES[kind], f"{QUAD_TYPES[kind]}({', '.join(values)})")
@@ -176,7 +176,7 @@ class Emitter:
             if atom.failure:
                 self.line(f"if (uint({value}) >= uint({extent})) {{ {self.shader.fault(atom.failure)} }}")
             self._known[atom] = self.let("int", f"max(min({value}, {extent} - 1), 0)")
-        return self._known[atom]  # type: ignore[no-any-return]
+        return self._known[atom]
 
     # Values
 

@@ -120,7 +120,8 @@ def _knows_extension(glslang: str, extension: str) -> bool:
     if not known:
         warnings.warn(
             f"{glslang} is too old for {extension}, so the program gets none of the kernels that use it. "
-            "It will run everywhere, but slower on GPUs that have the feature. conda-forge and Homebrew have a newer glslang.",
+            "It will run everywhere, but slower on GPUs that have the feature. "
+            "conda-forge and Homebrew have a newer glslang.",
             stacklevel=2,
         )
     return known

@@ -110,7 +110,7 @@ class Shader:
         return " ".join(["faulted = true;", *self.accessor(self.context.status).write_element("0", "0", code)])
 
     def hooks(self, places: Mapping[Tensor, tuple[int, int | None]], uniform_binding: int) -> tuple[str, list[int]]:
-        """The generated file and the push constants, given each tensor's binding and, if it shares that, byte offset."""
+        """The generated file and the push constants, given each tensor's binding and any byte offset in it."""
         push, declarations = list(self.push), []
         for tensor, accessor in self.accessors.items():
             binding, offset = places[tensor]

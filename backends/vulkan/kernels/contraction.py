@@ -159,7 +159,7 @@ class _Product:
         return ranked_tilings(family, *sizes)[: 2 if is_tuned and self.flops >= _FEWEST_TUNED_FLOPS else 1]
 
     def shared(self, *, is_tuned: bool) -> list[Alternative]:
-        found = []
+        found: list[Alternative] = []
         for tiling in self._tilings(FP32, is_tuned=is_tuned):
             tile, (shader, workgroups, combine) = tiling.tile, self._staged("gemm_shared.comp", tiling, half=False)
             shared = 4 * tile.depth * (tile.rows + tile.columns)

@@ -70,7 +70,7 @@ def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
     """One, if the activations are whole texels of bytes and the weights are packed along the depth."""
     loops, a, inside = node.attributes, node.operands["a"].value, as_index(1)
     while isinstance(a, Choose) and a.otherwise is ZERO:
-        a, inside = a.then, inside & a.condition
+        inside, a = inside & a.condition, a.then
     left, right = _dequantized(a), _dequantized(node.operands["b"].value)
     if left is None or right is None:
         return []

@@ -93,8 +93,8 @@ def _slicing(file: str, node: Node, pieces: Sequence[Map], context: Context) -> 
     for number, (piece, cut) in enumerate(zip(pieces, cuts, strict=True)):
         own = _three_counters(piece.axes, layout, dim)
         result = Store.result(axes_in_memory(piece, layout), kind)
-        where = (piece.output, indices(piece.axes), layout.packed)
-        texel_store_hook(shader, f"store_piece{number}", *where, result, QUAD_TYPES[kind], **own)
+        name, index = f"store_piece{number}", indices(piece.axes)
+        texel_store_hook(shader, name, piece.output, index, layout.packed, result, QUAD_TYPES[kind], **own)
         lengths.append(own["position"].count)
         shader.sizes(**{f"START{number}": cut.start, f"LENGTH{number}": lengths[-1]})
     texels = counters["outer"].count * total(lengths) * counters["inner"].count

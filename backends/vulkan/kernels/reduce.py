@@ -1,4 +1,4 @@
-"""Maps with folds over rows: sums, softmax, norms. A team of invocations computes each row's folds, then its outputs."""
+"""Maps with folds over rows: sums, softmax, norms. A team computes each row's folds, then its outputs."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import reduce
 from typing import Any
@@ -18,34 +19,39 @@ from ..index import Index, Shape, Symbol, as_index, ceil_div, equal, maximum, mi
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_SIZE = (1 << 31) - 1
 _LARGEST_DENOMINATOR, _MOST_CORRECTIONS = 1 << 20, 16
-_DIVISIONS = ("FloorDiv", "CleanDiv", "CeilDiv", "Mod", "PythonMod", "ModularIndexing")
+_DIVISIONS = ("FloorDiv", "CeilDiv", "Mod", "ModularIndexing")
 
 _INTEGER_FUNCTIONS: dict[str, Callable[..., Index]] = {
     "Add": lambda *parts: total(parts),
     "Mul": lambda *parts: product(parts),
-    **dict.fromkeys(("Pow", "PowByNatural"), lambda base, power: product([base] * int(power))),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
+    "Pow": lambda base, power: product([base] * int(power)),
+    "FloorDiv": operator.floordiv,
     "CeilDiv": ceil_div,
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % b),
+    "Mod": operator.mod,
     "ModularIndexing": lambda a, b, c: a // b % c,
     "Max": lambda *parts: reduce(maximum, parts),
     "Min": lambda *parts: reduce(minimum, parts),
     "Abs": lambda a: maximum(a, -a),
     "Identity": lambda a: a,
-    "StrictLessThan": lambda a, b: a < b,
-    "LessThan": lambda a, b: a <= b,
-    "StrictGreaterThan": lambda a, b: a > b,
-    "GreaterThan": lambda a, b: a >= b,
+    "StrictLessThan": operator.lt,
+    "LessThan": operator.le,
+    "StrictGreaterThan": operator.gt,
+    "GreaterThan": operator.ge,
     "Equality": equal,
     "Unequality": lambda a, b: ~equal(a, b),
     "And": lambda *parts: product(parts),
     "Or": lambda *parts: total(parts) > 0,
-    "Not": lambda a: ~a,
+    "Not": operator.invert,
 }
-_ROUNDINGS: dict[str, Callable[[Index, Index], Index]] = {
-    **dict.fromkeys(("FloorToInt", "floor"), lambda a, b: a // b),
-    **dict.fromkeys(("CeilToInt", "ceiling"), ceil_div),
-    "TruncToInt": lambda a, b: maximum(a, 0) // b - maximum(-a, 0) // b,
+# How to round a fraction of indices, and a double.
+_ROUNDINGS: dict[str, tuple[Callable[[Index, Index], Index], Callable[[float], int]]] = {
+    "floor": (operator.floordiv, math.floor),
+    "ceiling": (ceil_div, math.ceil),
+    "TruncToInt": (lambda a, b: maximum(a, 0) // b - maximum(-a, 0) // b, math.trunc),
+}
+_SYNONYMS = {
+    **{"PowByNatural": "Pow", "CleanDiv": "FloorDiv", "PythonMod": "Mod"},
+    **{"FloorToInt": "floor", "CeilToInt": "ceiling"},
 }
 _FLOAT_FUNCTIONS = {
     **{"Add": "add", "Mul": "multiply", "IntTrueDiv": "divide", "FloatTrueDiv": "divide"},
@@ -153,7 +159,7 @@ class Sizes:
                 self.introduce(whole, is_extent=hint is not None)
 
     def _integer(self, expr: Any) -> Index:
-        name = type(expr).__name__
+        name = _SYNONYMS.get(type(expr).__name__, type(expr).__name__)
         if expr in self._known:
             return self._known[expr]
         if expr.is_Integer or expr in (sympy.true, sympy.false):
@@ -162,19 +168,19 @@ class Sizes:
             return self._rounded(name, expr.args[0])
         if name in _DIVISIONS and any(not d.is_nonnegative and self._integer(d).low < 0 for d in expr.args[1:]):
             raise Unsupported(f"the size {expr} divides by a number that may be negative")
-        if name not in _INTEGER_FUNCTIONS or (name == "Pow" and not expr.args[1].is_nonnegative):
+        if name not in _INTEGER_FUNCTIONS or (name == "Pow" and expr.args[1].is_negative):
             raise Unsupported(f"cannot compute the size {expr}")
         return _INTEGER_FUNCTIONS[name](*map(self._integer, expr.args))
 
     def _rounded(self, name: str, expr: Any) -> Index:
         """PyTorch rounds a double: 90 * 0.7 is 62.99999999999999. Correct the exact fraction wherever that differs."""
-        result = _ROUNDINGS[name](*self._fraction(expr))
+        exactly, round_ = _ROUNDINGS[name]
+        result = exactly(*self._fraction(expr))
         if all(float(number).as_integer_ratio()[1] <= _LARGEST_DENOMINATOR for number in expr.atoms(sympy.Float)):
             return result
         scale, rest = expr.as_coeff_Mul()
         (size, one), (top, bottom) = self._fraction(rest), map(int, self._fraction(scale))
         if one == 1 and not rest.atoms(sympy.Float) and size.high - size.low <= _LARGEST_DENOMINATOR:
-            round_ = {"TruncToInt": math.trunc, "CeilToInt": math.ceil, "ceiling": math.ceil}.get(name, math.floor)
             whole = range(size.low + -size.low % bottom, size.high + 1, bottom)  # elsewhere no integer is near
             errors = [(n, error) for n in whole if (error := round_(n * float(scale)) - n * top // bottom)]
             if len(errors) <= _MOST_CORRECTIONS:

@@ -70,7 +70,7 @@ def exceeds_floor(bindings: list[Binding]) -> bool:
 
 
 def bind(uses: Mapping[Tensor, tuple[bool, bool]], places: Mapping[Tensor, Place]) -> list[Binding]:
-    """`uses` says whether each tensor is read and written. Exact ranges keep barriers few, so join no more than needed."""
+    """`uses` says whether each tensor is read and written. Exact ranges keep barriers few, so few are joined."""
     bindings = [Binding(places[tensor], (tensor,), *use) for tensor, use in uses.items()]
     while exceeds_floor(bindings):
         pairs = [

@@ -150,7 +150,7 @@ class _Assignment:
                 if not orders or tensor not in node.inputs:
                     continue
                 layout = self._layouts.get(tensor) or self._layouts.setdefault(tensor, self._padded(tensor, orders[0]))
-                is_suitable = layout.is_aligned(tensor.shape) and layout.packed in (order[-1] for order in orders)
+                is_suitable = layout.is_aligned(tensor.shape) and any(layout.packed == order[-1] for order in orders)
                 if not is_suitable and operand.reread and self._padded(tensor, orders[0]).padded:
                     node = node.reading(tensor, self._copy(tensor, orders[0], node.origin))
         return node

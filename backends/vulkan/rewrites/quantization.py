@@ -57,7 +57,7 @@ def _scale_both(editor: Editor, product: Node) -> None:
 
 
 def _dtype(node: Node) -> torch.dtype:
-    return node.meta["val"].dtype  # type: ignore[no-any-return]
+    return node.meta["val"].dtype
 
 
 def _replace(editor: Editor, result: Node, x: Any, integers: Any, scales: Node) -> None:
