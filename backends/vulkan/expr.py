@@ -360,6 +360,8 @@ def apply(name: str, *values: ExprLike) -> Expr:
     args = _unify(name, values)
     if name in ("multiply", "divide") and _is(args[1], 1):
         return args[0]
+    if name == "divide" and isinstance(zero := args[1], Const) and zero.value == 0 and zero.kind is FLOAT:
+        return args[0] * math.copysign(math.inf, zero.value)  # glslang would fold it without the zero's sign
     if name == "multiply" and _is(args[0], 1):
         return args[1]
     if name in ("add", "subtract") and _is(args[1], 0):

@@ -90,6 +90,10 @@ def test_a_scaled_size_rounds_as_a_double_does():
     check(lambda x: F.interpolate(x, scale_factor=0.7), *calls, dynamic_shapes=sizes, variants=[BUFFERS])
 
 
+def test_a_constant_zero_keeps_its_sign_as_a_divisor():
+    check(lambda x: (torch.full_like(x, -0.0).reciprocal(), x / 0.0), (torch.randn(5),), variants=[BUFFERS])
+
+
 def test_long_chains_stay_shallow():
     def chains(x, y):
         for _ in range(140):
