@@ -20,7 +20,7 @@ SIZE = 224
 CROP_SHARE = 0.875
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TOLERANCE = 1e-4  # relative L2 error against eager PyTorch, in fp32
-TIMED_CALLS = 5
+TIMED_CALLS, TIMED_MILLISECONDS = 20, 3000  # whichever is reached first; software drivers are slow
 
 
 @contextmanager
@@ -111,8 +111,8 @@ def main() -> None:
 
     with step("Running"):
         (logits,) = method.execute([pixels])
-        milliseconds = []
-        for _ in range(TIMED_CALLS):
+        milliseconds: list[float] = []
+        while len(milliseconds) < TIMED_CALLS and sum(milliseconds) < TIMED_MILLISECONDS:
             start = time.perf_counter()
             method.execute([pixels])
             milliseconds.append(1e3 * (time.perf_counter() - start))
@@ -128,7 +128,7 @@ def main() -> None:
     print(f"Program: {len(plan.delegates)} Vulkan partition, {len(plan.operators)} CPU kernels")
     print(f"Error:   {error:.1e} relative L2 against eager PyTorch")
     print(f"Device:  {device.name} ({device.type})")
-    print(f"Latency: {statistics.median(milliseconds):.2f} ms, median of {TIMED_CALLS} calls, fp32")
+    print(f"Latency: {statistics.median(milliseconds):.2f} ms in fp32 (median; timed calls: {len(milliseconds)})")
     if not error <= TOLERANCE:
         sys.exit(f"The error is above {TOLERANCE}. Please report it, with the output of `executorch-vulkan selftest`.")
 
