@@ -21,7 +21,7 @@ from executorch_vulkan.cli.errors import CommandError, UsageError
 from executorch_vulkan.cli.output import printable, writing
 
 PHONE_FOLDER = "/data/local/tmp"  # the one place where adb's user may write and execute
-_EXECUTORCH_CHATTER = re.compile(r"[DI] [\d:.]+ executorch:")  # its debug and info lines
+_EXECUTORCH_CHATTER = re.compile(r"I [\d:.]+ executorch:cpuinfo_utils")  # its search for a phone's fast cores
 Options = Mapping[str, runtime.OptionValue]
 
 
