@@ -19,7 +19,14 @@ from tests.sweeps.batches import Case, assert_as_listed, judge
 PACKAGE = "executorch.backends.test.suite.operators"
 FOLDER = pathlib.Path(executorch.exir.__file__).parents[2].joinpath(*PACKAGE.split("."))
 FILES = sorted(path.stem for path in FOLDER.glob("test_*.py"))
-NOT_WHOLE = {}
+_IN_PLACE = ("elu", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu", "relu", "silu", "threshold")
+NOT_WHOLE = {
+    **dict.fromkeys(
+        [*(f"test_{name}_f32_inplace[0]" for name in _IN_PLACE), "test_threshold_f32_all_params[0]"],
+        "it mutates its input, which ExecuTorch writes back with a CPU kernel",
+    ),
+    **dict.fromkeys(("test_mean_output_dtype[1]", "test_mean_output_dtype[2]"), "its result is float64"),
+}
 
 
 class Recorder:
