@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from executorch_vulkan import runtime
 from executorch_vulkan.backend.lowering.registry import LOWERINGS
 from executorch_vulkan.backend.options import Options
 
@@ -25,8 +26,9 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     known, names = set(LOWERINGS), {"__name__": __name__}
     try:
-        for example in examples(page):
-            exec(compile(example, page.name, "exec"), names)
+        with runtime.configured(**runtime.options()):  # undoes an example's own `configure`
+            for example in examples(page):
+                exec(compile(example, page.name, "exec"), names)
     finally:
         for added in set(LOWERINGS) - known:
             del LOWERINGS[added]

@@ -44,7 +44,7 @@ def test_the_tests_are_the_quick_ones_unless_all_are_asked_for(checkout):
     python.write_text('#!/bin/sh\nprintf "[%s]" "$@"')
     python.chmod(0o755)
     assert dev(checkout, "test").stdout.endswith("[-m][not slow]")
-    assert dev(checkout, "test", "-k", "a or b", "--all").stdout.endswith("[-m][][-k][a or b]")
+    assert dev(checkout, "test", "-k", "a or b", "--all").stdout.endswith("[-m][][-k][a or b][--check-shaders]")
 
 
 @pytest.mark.parametrize(
