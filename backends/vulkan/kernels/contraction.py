@@ -80,7 +80,7 @@ def contraction_alternatives(node: Call, context: Context) -> list[Alternative]:
         found += integer_alternatives(node, context)
         if is_half:
             found.append(replace(product.registers("gemm_registers_fp16", _PHONES, half=True), features=("Float16",)))
-        found.append(product.registers("gemm_shared_weights", (SOFTWARE,), threads=8, shared_columns=True))
+        found.append(product.registers("gemm_shared_weights", (SOFTWARE,), threads=16, shared_columns=True))
     return [*found, product.registers("gemm_registers", EVERY_CLASS, min(rows.high, 4))]
 
 
