@@ -58,6 +58,11 @@ def test_few_rows_get_kernels_of_their_own_on_a_desktop(device):
         assert one[1] == few[1] == "reduce_wide" != many[1]
 
 
+def test_the_wide_tile_for_software_drivers(monkeypatch):
+    monkeypatch.setattr(contraction, "_FEWEST_WIDE_TILE_FLOPS", 0)
+    check(nn.Linear(10, 37), (torch.randn(61, 10),), variants=[BUFFERS], runs=[{"prefer": ["gemm_shared_weights"]}])
+
+
 def test_fp16(device):
     model = nn.Sequential(nn.Linear(40, 52), nn.ReLU(), nn.Linear(52, 23))
     ran = check_every_alternative(model, (torch.randn(2, 35, 40),), options=FP16, tolerance=FP16_TOLERANCE)

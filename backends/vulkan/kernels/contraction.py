@@ -40,6 +40,7 @@ _FEW_ROWS = 96
 _WIDE_THREADS = 512
 _FEWEST_VECTOR_WORKGROUPS = 128
 _FEWEST_TUNED_FLOPS = 1 << 24  # a smaller product is all overhead, so a second tile would only add to the file
+_FEWEST_WIDE_TILE_FLOPS = 10**8  # a software driver runs the wider tile a fifth faster, but is slow to compile it
 # The side of the square matrices, the subgroup size that goes with it, and who takes it by default.
 _MATRIX_SHAPES = ((16, 32, (DESKTOP,)), (8, 8, ()))
 
@@ -80,7 +81,8 @@ def contraction_alternatives(node: Call, context: Context) -> list[Alternative]:
         found += integer_alternatives(node, context)
         if is_half:
             found.append(replace(product.registers("gemm_registers_fp16", _PHONES, half=True), features=("Float16",)))
-        found.append(product.registers("gemm_shared_weights", (SOFTWARE,), threads=16, shared_columns=True))
+        tile = (7, 4, 8) if product.flops >= _FEWEST_WIDE_TILE_FLOPS and rows.static is not None else (4, 2, 16)
+        found.append(product.registers("gemm_shared_weights", (SOFTWARE,), *tile, shared_columns=True))
     return [*found, product.registers("gemm_registers", EVERY_CLASS, min(rows.high, 4))]
 
 
