@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from .errors import InvalidGraph, Unsupported
-from .index import Atom, Axis, Index, IndexLike, Shape, as_index, clamp, indices, new_axis, telescope
+from .index import Axis, Coordinate, Index, IndexLike, Shape, as_index, clamp, indices, new_axis, telescope
 from .term import Term
 
 if TYPE_CHECKING:
@@ -249,7 +249,7 @@ class Fold(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Lookup(Atom):
+class Lookup(Coordinate):
     """A coordinate in [0, extent) that comes from an integer value. Out of range, it is clamped."""
 
     value: Expr
@@ -264,14 +264,6 @@ class Lookup(Atom):
     @property
     def label(self) -> Any:
         return self.failure
-
-    @property
-    def interval(self) -> tuple[int, int]:
-        return 0, max(self.extent.high - 1, 0)
-
-    @property
-    def ceiling(self) -> Index:
-        return self.extent - 1
 
     def rebuild(self, change: Callable[[Any], Any]) -> Index:
         return _lookup(change(self.value), change(self.extent), self.failure)

@@ -211,8 +211,22 @@ class Symbol(Atom):
         return self.name
 
 
+class Coordinate(Atom):
+    """A position in [0, extent)."""
+
+    extent: Index
+
+    @property
+    def interval(self) -> tuple[int, int]:
+        return 0, max(self.extent.high - 1, 0)
+
+    @property
+    def ceiling(self) -> Index:
+        return self.extent - 1
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Axis(Atom):
+class Axis(Coordinate):
     """A loop variable in [0, extent)."""
 
     number: int
@@ -225,14 +239,6 @@ class Axis(Atom):
     @property
     def label(self) -> Any:
         return self.number, self.extent.sort_key
-
-    @property
-    def interval(self) -> tuple[int, int]:
-        return 0, max(self.extent.high - 1, 0)
-
-    @property
-    def ceiling(self) -> Index:
-        return self.extent - 1
 
     def __repr__(self) -> str:
         return f"i{self.number}"

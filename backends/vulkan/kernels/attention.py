@@ -15,6 +15,7 @@ from ..ir import Call, Store
 from .attention_call import ALWAYS, MASKED, NEVER, Attention, group_heads, is_hidden
 from .base import (
     DESKTOP,
+    MATRIX_SHAPES,
     Alternative,
     Counter,
     Dispatch,
@@ -40,7 +41,6 @@ _MOST_UNSPLIT_BLOCKS = 4  # walking over these is quicker than a second dispatch
 _MOST_SPLITS = 32
 
 _MATRIX_SUBGROUPS = 4
-_MATRICES = ((16, 32, (DESKTOP,)), (8, 8, ()))  # side, subgroup size, and the devices that take it by default
 _MATRIX_FEATURES = ("Float16", "CooperativeMatrix", "SubgroupShuffle")
 
 
@@ -150,7 +150,7 @@ class _Kernels:
         if not may_halve or not knows_extension("GL_KHR_cooperative_matrix"):
             return
         in_range = all(isinstance(value, Load) and layouts[value.tensor].dtype is torch.float16 for value in (k, v))
-        for side, subgroup, suits in _MATRICES:
+        for side, subgroup, suits in MATRIX_SHAPES:
             sizes = ((tiles, self._matrix_bytes(side, tiles)) for tiles in self._heights(side))
             if (chosen := next((size for size in sizes if size[1] <= _SHARED_BYTES[-1]), None)) is None:
                 continue

@@ -17,6 +17,8 @@ from ..term import substitute
 # The schema's DeviceClass.
 DESKTOP, MOBILE_TEXTURE, MOBILE_BUFFER, SOFTWARE = "Desktop", "MobileTexture", "MobileBuffer", "Software"
 EVERY_CLASS = (DESKTOP, MOBILE_TEXTURE, MOBILE_BUFFER, SOFTWARE)
+# The side of square cooperative matrices, the subgroup size that goes with it, and who takes it by default.
+MATRIX_SHAPES = ((16, 32, (DESKTOP,)), (8, 8, ()))
 _MOST_WORKGROUPS = 65535  # along one axis of a grid
 _GRID_ROW = 4096  # as in workgroup_index()
 

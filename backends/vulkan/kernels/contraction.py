@@ -17,6 +17,7 @@ from ..term import substitute
 from .base import (
     DESKTOP,
     EVERY_CLASS,
+    MATRIX_SHAPES,
     MOBILE_BUFFER,
     MOBILE_TEXTURE,
     SOFTWARE,
@@ -41,8 +42,6 @@ _WIDE_THREADS = 512
 _FEWEST_VECTOR_WORKGROUPS = 128
 _FEWEST_TUNED_FLOPS = 1 << 24  # a smaller product is all overhead, so a second tile would only add to the file
 _FEWEST_WIDE_TILE_FLOPS = 10**8  # a software driver runs the wider tile a fifth faster, but is slow to compile it
-# The side of the square matrices, the subgroup size that goes with it, and who takes it by default.
-_MATRIX_SHAPES = ((16, 32, (DESKTOP,)), (8, 8, ()))
 
 
 @dataclass(frozen=True)
@@ -175,7 +174,7 @@ class _Product:
         for rank, tiling in enumerate(self._tilings(MATRIX, is_tuned=is_tuned)):
             tile, (shader, workgroups, combine) = tiling.tile, self._staged("gemm_matrix.comp", tiling, half=True)
             subgroups = tile.grid_rows * tile.grid_columns
-            for side, subgroup, suits in _MATRIX_SHAPES:
+            for side, subgroup, suits in MATRIX_SHAPES:
                 threads = subgroups * subgroup
                 staged = tile.rows * (tile.depth + 8) + tile.depth * (tile.columns + 8)
                 shared = 2 * staged + 4 * subgroups * side * side
