@@ -55,6 +55,7 @@ add_objects(
   core/quirks.cpp
   core/sealed_file.cpp
   core/sizes.cpp
+  core/spirv.cpp
   core/tuning.cpp
   core/verifier.cpp
   executor/arguments.cpp

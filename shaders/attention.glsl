@@ -17,7 +17,7 @@ const float LOWEST = -3.402823466e38;
 // own scaling from being spread over the two terms, which would overflow with a mask of -3.4e38.
 float weight(float value, float largest) {
   precise float below = value - largest;
-  return floatBitsToUint(value) == 0xff800000u ? 0.0 : exp(below);
+  return mix(exp(below), 0.0, floatBitsToUint(value) == 0xff800000u);
 }
 
 vec4 weights(vec4 scores, float largest) {

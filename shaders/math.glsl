@@ -29,35 +29,45 @@ float copy_sign(float magnitude, float sign_source) {
   return uintBitsToFloat(magnitude_bits(magnitude) | (floatBitsToUint(sign_source) & 0x80000000u));
 }
 
+// These and the next few are common in inner loops, so they are written to compile without branches.
+bool are_ordered(float a, float b) {
+  return max(magnitude_bits(a), magnitude_bits(b)) <= 0x7f800000u;
+}
+
 bool float_less(float a, float b) {
-  return a < b && !is_nan(a) && !is_nan(b);
+  return are_ordered(a, b) && a < b;
 }
 
 bool float_less_equal(float a, float b) {
-  return a <= b && !is_nan(a) && !is_nan(b);
+  return are_ordered(a, b) && a <= b;
 }
 
 bool float_equal(float a, float b) {
-  return a == b && !is_nan(a) && !is_nan(b);
+  return are_ordered(a, b) && a == b;
+}
+
+float maximum(float a, float b) {
+  return mix(FLOAT_NAN, max(a, b), are_ordered(a, b));
+}
+
+float minimum(float a, float b) {
+  return mix(FLOAT_NAN, min(a, b), are_ordered(a, b));
+}
+
+// For bounds that are not NaN.
+float clip(float x, float low, float high) {
+  return mix(min(max(x, low), high), x, is_nan(x));
+}
+
+// A driver that has not promised to keep NaNs would make this product zero.
+float times_zero(float x, float zero) {
+  return is_finite(x) ? uintBitsToFloat((floatBitsToUint(x) ^ floatBitsToUint(zero)) & 0x80000000u) : FLOAT_NAN;
 }
 
 // An int that sorts as PyTorch sorts floats: the zeros equal, every NaN last.
 int sort_key(float x) {
   int size = int(magnitude_bits(x));
   return is_nan(x) ? 0x7fffffff : has_sign_bit(x) ? -size : size;
-}
-
-float maximum(float a, float b) {
-  return is_nan(a) ? a : is_nan(b) ? b : max(a, b);
-}
-
-float minimum(float a, float b) {
-  return is_nan(a) ? a : is_nan(b) ? b : min(a, b);
-}
-
-// For bounds that are not NaN.
-float clip(float x, float low, float high) {
-  return is_nan(x) ? x : min(max(x, low), high);
 }
 
 // As ints, the negative numbers are all that lies at or below -inf; a NaN of either sign is above.
@@ -76,7 +86,7 @@ float inverse_square_root(float x) {
 }
 
 float exponential(float x) {
-  return is_nan(x) ? x : exp(x);
+  return mix(exp(x), x, is_nan(x));
 }
 
 float expm1(float x) {
@@ -125,7 +135,7 @@ float power(float base, float exponent) {
 // Never exponentiates a positive number, so nothing overflows.
 float sigmoid(float x) {
   float small = exp(-abs(x));
-  return is_nan(x) ? x : (x >= 0.0 ? 1.0 : small) / (1.0 + small);
+  return mix((x >= 0.0 ? 1.0 : small) / (1.0 + small), x, is_nan(x));
 }
 
 float hyperbolic_tangent(float x) {
@@ -179,7 +189,7 @@ float erf(float x) {
 
 float gelu(float x) {
   float tail = 0.5 * erf_tail(x * 0.70710678119);
-  return x * (x < 0.0 ? tail : 1.0 - tail);
+  return x * mix(1.0 - tail, tail, x < 0.0);
 }
 
 // Trigonometry. GLSL promises 11 bits for sin and cos, on [-pi, pi] only, and 12 bits for atan.

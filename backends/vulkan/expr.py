@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from .errors import InvalidGraph, Unsupported
-from .index import Axis, Coordinate, Index, IndexLike, Shape, as_index, clamp, indices, new_axis, telescope
+from .index import Axis, Coordinate, Index, IndexLike, Shape, as_index, clamp, extents, indices, new_axis, telescope
 from .term import Term
 
 if TYPE_CHECKING:
@@ -356,6 +356,10 @@ def apply(name: str, *values: ExprLike) -> Expr:
         return args[0] * math.copysign(math.inf, zero.value)  # glslang would fold it without the zero's sign
     if name == "multiply" and _is(args[0], 1):
         return args[1]
+    if name == "multiply" and args[0].kind is FLOAT and (_is(args[0], 0) or _is(args[1], 0)):
+        return Op("times_zero", args[::-1] if _is(args[0], 0) else args, FLOAT)
+    if name == "subtract" and args[0].kind is FLOAT and args[0] is args[1]:
+        return apply("abs", args[0]) * 0
     if name in ("add", "subtract") and _is(args[1], 0):
         return args[0]
     if name in ("less", "less_equal") and all(isinstance(a, (Const, FromIndex)) and a.kind is LONG for a in args):
@@ -386,6 +390,8 @@ def fold(operation: FoldKind, shape: Sequence[IndexLike], body: Callable[..., Ex
     over = tuple(map(new_axis, shape))
     value = body(*indices(over))
     over = tuple(axis for axis in over if axis.extent != 1)
+    if 0 in extents(over) and not operation.startswith("arg"):
+        return identity_of(operation, value.kind)
     if over:
         return Fold(operation, over, value)
     return constant(0, INT) if operation.startswith("arg") else value

@@ -67,7 +67,9 @@ Error Device::acquire(const Options& options, std::shared_ptr<Device>& device) {
 
 Error Device::create(const Options& options) {
   VkDevice created = VK_NULL_HANDLE;
-  RETURN_IF_ERROR(create_logical_device(*instance_, physical_, adapt_device(physical_.info, options), created));
+  const DeviceInfo usable = adapt_device(physical_.info, options);
+  RETURN_IF_ERROR(create_logical_device(*instance_, physical_, usable, created));
+  features_ = usable.features;
   handle_ = created;
   const char* missing = nullptr;
   const auto find = [&](const char* name) {

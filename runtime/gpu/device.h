@@ -22,6 +22,7 @@ class Device {
 
   VkDevice handle() const { return handle_; }
   const PhysicalDevice& physical() const { return physical_; }
+  bool enabled(format::Feature feature) const { return (features_ & feature) == feature; }
 
   // As the free function, but it also retires the device if it was lost.
   [[nodiscard]] Error check(VkResult result, const char* function);
@@ -40,6 +41,7 @@ class Device {
 
   std::shared_ptr<Instance> instance_;
   PhysicalDevice physical_;
+  format::Feature features_ = format::Feature::NONE;
   VkDevice handle_ = VK_NULL_HANDLE;
   VkQueue queue_ = VK_NULL_HANDLE;
   std::mutex queue_mutex_;

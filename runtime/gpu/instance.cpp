@@ -11,6 +11,7 @@ namespace executorch_vulkan {
 namespace {
 
 constexpr const char* kValidationLayer = "VK_LAYER_KHRONOS_validation";
+constexpr const char* kLayerSettings = "VK_EXT_layer_settings";
 
 constexpr const char* kLoaderNames[] = {
 #ifdef __APPLE__
@@ -114,6 +115,15 @@ Error Instance::create_handle(bool validate) {
     info.flags |= VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR;
   }
 
+  [[maybe_unused]] bool takes_settings = has_extension(available, kLayerSettings);
+  if (validate) {
+    RETURN_IF_ERROR(list_extensions(kValidationLayer, available));
+    info.enabledLayerCount = 1;
+    info.ppEnabledLayerNames = &kValidationLayer;
+    extensions.push_back(VK_EXT_DEBUG_UTILS_EXTENSION_NAME);
+    takes_settings = has_extension(available, kLayerSettings);
+  }
+
   const VkValidationFeatureEnableEXT synchronization = VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT;
   auto features = make<VkValidationFeaturesEXT>(VK_STRUCTURE_TYPE_VALIDATION_FEATURES_EXT);
   features.enabledValidationFeatureCount = 1;
@@ -127,26 +137,20 @@ Error Instance::create_handle(bool validate) {
       {kValidationLayer, "enable_message_limit", VK_LAYER_SETTING_TYPE_BOOL32_EXT, 1, &off},
       // Its cache of validated shaders ignores which features a device has enabled.
       {kValidationLayer, "check_shaders_caching", VK_LAYER_SETTING_TYPE_BOOL32_EXT, 1, &off},
+      // Tensors that share a binding alias it, which MoltenVK has failed to translate for an argument buffer.
+      {"MoltenVK", "MVK_CONFIG_USE_METAL_ARGUMENT_BUFFERS", VK_LAYER_SETTING_TYPE_BOOL32_EXT, 1, &off},
   };
   auto settings = make<VkLayerSettingsCreateInfoEXT>(VK_STRUCTURE_TYPE_LAYER_SETTINGS_CREATE_INFO_EXT);
   settings.settingCount = std::size(values);
   settings.pSettings = values;
+  if (takes_settings) {
+    extensions.push_back(kLayerSettings);
+    chain(info, settings);
+  }
 #endif
-  if (validate) {
-    RETURN_IF_ERROR(list_extensions(kValidationLayer, available));
-    info.enabledLayerCount = 1;
-    info.ppEnabledLayerNames = &kValidationLayer;
-    extensions.push_back(VK_EXT_DEBUG_UTILS_EXTENSION_NAME);
-#ifdef VK_EXT_layer_settings
-    if (has_extension(available, VK_EXT_LAYER_SETTINGS_EXTENSION_NAME)) {
-      extensions.push_back(VK_EXT_LAYER_SETTINGS_EXTENSION_NAME);
-      chain(info, settings);
-    }
-#endif
-    if (info.pNext == nullptr) {
-      extensions.push_back("VK_EXT_validation_features");
-      chain(info, features);
-    }
+  if (validate && info.pNext == nullptr) {
+    extensions.push_back("VK_EXT_validation_features");
+    chain(info, features);
   }
   info.enabledExtensionCount = static_cast<uint32_t>(extensions.size());
   info.ppEnabledExtensionNames = extensions.data();

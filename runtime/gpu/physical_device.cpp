@@ -146,9 +146,9 @@ Error read_capabilities(const Instance& instance, PhysicalDevice& device) {
   if (features.float16.shaderFloat16) info.features |= Feature::Float16;
   if (features.storage16.storageBuffer16BitAccess) info.features |= Feature::Storage16;
   if (floats.shaderSignedZeroInfNanPreserveFloat32) info.features |= Feature::PreserveNanInf;
-  if (features.dot.shaderIntegerDotProduct && dot.integerDotProduct4x8BitPackedSignedAccelerated) {
-    info.features |= Feature::IntegerDot;
-  }
+  // No such kernel suits a software driver by default, but the tests must be able to ask for them there.
+  const bool dot_is_useful = dot.integerDotProduct4x8BitPackedSignedAccelerated || info.type == DeviceType::Software;
+  if (features.dot.shaderIntegerDotProduct && dot_is_useful) info.features |= Feature::IntegerDot;
 
   info.subgroup_size = subgroup.subgroupSize;
   device.controls_subgroup_size = features.size_control.subgroupSizeControl &&

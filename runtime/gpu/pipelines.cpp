@@ -16,8 +16,11 @@ struct Request {
 
 Error create_module(Device& device, const format::Shader& shader, Owned<VkShaderModule>& module) {
   auto info = make<VkShaderModuleCreateInfo>(VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO);
-  info.codeSize = size_t{shader.spirv()->size()} * 4;
-  info.pCode = shader.spirv()->data();
+  const std::vector<uint32_t> words = device.enabled(format::Feature::PreserveNanInf)
+                                          ? preserving_nan_and_infinity(shader)
+                                          : std::vector<uint32_t>(shader.spirv()->begin(), shader.spirv()->end());
+  info.codeSize = words.size() * 4;
+  info.pCode = words.data();
   CREATE_VULKAN(device, ShaderModule, info, module);
   return Error::Ok;
 }

@@ -85,6 +85,24 @@ def test_functions_of_two_floats():
     )
 
 
+def test_zero_does_not_swallow_nan_and_infinity():
+    functions = {
+        "times 0": lambda x: x * 0,
+        "-0 times": lambda x: 1 / (-0.0 * x),
+        "x - x": lambda x: x - x,
+        "over 0": lambda x: x / 0,
+        "0 over 0": lambda x: x * 0 / 0,
+        "0 times infinity": lambda x: torch.zeros_like(x) * INF + x,
+    }
+    assert_each_close(functions, (FLOATS,), rtol=0)
+
+
+def test_a_device_that_can_keep_nans_is_asked_to(device):
+    if "PreserveNanInf" not in device.features:
+        pytest.skip("the device may assume that no value is NaN or infinite")
+    assert_each_close({"a zero that only the driver finds": lambda x: x * (x.int() * 0).float()}, (FLOATS,), rtol=0)
+
+
 DIVISIONS = {**named("floor_divide remainder fmod"), "trunc": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
 
 

@@ -39,11 +39,10 @@ _TEMPLATES: dict[torch.dtype, dict[str, str]] = {
         **_ARITHMETIC,
         "bits_from_float": "floatBitsToInt({0})",
         "dequantize": "({0} - {1}) * {2}",  # one primitive, so that the integer kernel can recognise it
-        "round": "roundEven({0})",
         **_FLOAT_FUNCTIONS,
         **_calls(1, abs="abs", floor="floor", ceil="ceil", trunc="trunc", round="roundEven", relu="relu"),
         **_calls(1, isnan="is_nan", isinf="is_inf", round_float16="round_float16", round_bfloat16="round_bfloat16"),
-        **_calls(2, maximum="maximum", minimum="minimum", copysign="copy_sign"),
+        **_calls(2, maximum="maximum", minimum="minimum", copysign="copy_sign", times_zero="times_zero"),
         **_calls(2, less="float_less", less_equal="float_less_equal", equal="float_equal"),
         **_calls(3, clip="clip"),
     },
@@ -85,7 +84,8 @@ COSTLY = frozenset(_FLOAT_FUNCTIONS)
 def template(name: str, kind: torch.dtype) -> str:
     """For arguments of a kind."""
     if name == "where":
-        return "{0} ? {1} : {2}"
+        # glslang makes a branch of most `?:`, and hundreds of those in one loop take SwiftShader gigabytes to compile.
+        return "mix({2}, {1}, bvec2({0}))" if kind is LONG else "mix({2}, {1}, {0})"
     if name not in _TEMPLATES[kind]:
         raise Unsupported(f"{name} of {dtype_name(kind)} is not supported")
     return _TEMPLATES[kind][name]
