@@ -14,8 +14,8 @@ from .codegen.glslang import Source, compile_sources
 from .codegen.shader import Context, Shader
 from .index import Index
 from .ir import Argument, Graph, Node, Tensor
-from .kernels import alternatives
 from .kernels.base import Alternative, Dispatch
+from .kernels.repeats import RepeatedKernels
 from .layout import Layout
 from .options import FLOOR_STORAGE_BUFFERS, Options
 from .passes.binding import Binding, bind, exceeds_floor
@@ -54,13 +54,14 @@ class Assembler:
         owners: Mapping[Tensor, Tensor],
     ) -> None:
         context = Context(self._options, layouts)
+        kernels = RepeatedKernels(context)
         spans, last_wave = lifetimes(graph, waves, owners), max(len(waves) - 1, 0)
         steps: list[tuple[Node, list[Alternative]]] = []
         constants: dict[Tensor, None] = {}
         step_spans: dict[Tensor, tuple[int, int]] = {}
         for number, wave in enumerate(waves):
             for node in wave:
-                *better, last = alternatives(node, context)
+                *better, last = kernels.alternatives(node)
                 # What only another plan's devices would run is dead weight in this one.
                 kept = [choice for choice in better if not choice.suits or set(choice.suits) & set(suits)]
                 steps.append((node, [*kept, last]))

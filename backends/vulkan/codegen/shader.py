@@ -6,6 +6,7 @@ size share a pipeline. No name from the model ever reaches the text.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -53,6 +54,12 @@ class Shader:
         self.defines: dict[str, str] = {}  # passed on the command line, so that they can enable extensions
         self._lines: list[str] = []
         self._pushed: dict[int, str] = {}
+
+    def on(self, tensors: Mapping[Tensor, Tensor]) -> Shader:
+        """The finished shader, with each tensor replaced by one of the same shape and representation."""
+        moved = copy.copy(self)
+        moved.accessors = {tensors[tensor]: accessor for tensor, accessor in self.accessors.items()}
+        return moved
 
     def define(self, **macros: int | str) -> None:
         """Structure: another value means another pipeline."""

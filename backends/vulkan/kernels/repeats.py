@@ -1,0 +1,80 @@
+"""Generates the shaders of equal nodes once. A deep model is mostly one layer over and over."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from ..codegen.shader import Context
+from ..index import Axis
+from ..ir import Map, Node, Origin, Tensor
+from ..term import Term
+from . import alternatives
+from .base import Alternative
+
+
+class RepeatedKernels:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._known: dict[Hashable, tuple[list[Tensor], list[Alternative]]] = {}
+
+    def alternatives(self, node: Node) -> list[Alternative]:
+        form = _Form(node, self._context)
+        if form.key in self._known:
+            tensors, choices = self._known[form.key]
+            return self._moved(choices, dict(zip(tensors, form.tensors, strict=True)))
+        choices = alternatives(node, self._context)
+        # A fault's code stands for a message that names the node.
+        if not any(self._context.status in d.shader.accessors for choice in choices for d in choice.dispatches):
+            self._known[form.key] = form.tensors, choices
+        return choices
+
+    def _moved(self, choices: list[Alternative], tensors: dict[Tensor, Tensor]) -> list[Alternative]:
+        for tensor in (t for choice in choices for dispatch in choice.dispatches for t in dispatch.shader.accessors):
+            if tensor not in tensors:
+                tensors[tensor] = self._context.scratch(tensor.shape, tensor.dtype)
+        return [
+            dataclasses.replace(
+                choice, dispatches=[dataclasses.replace(d, shader=d.shader.on(tensors)) for d in choice.dispatches]
+            )
+            for choice in choices
+        ]
+
+
+class _Form:
+    """All that a node's shaders depend on: the node, with its tensors and axes numbered as they occur."""
+
+    def __init__(self, node: Node, context: Context) -> None:
+        self._context = context
+        self.tensors: list[Tensor] = []
+        self._numbers: dict[int, int] = {}
+        self._parts: list[tuple[Any, Hashable]] = []  # each kept alive, since its id stands for it
+        root = self._describe(node)
+        self.key: Hashable = (root, *(description for _, description in self._parts))
+
+    def _describe(self, value: Any) -> Hashable:
+        if not isinstance(value, (Term, Tensor)):
+            return self._contents(value)
+        if id(value) not in self._numbers:  # terms share their parts, so a tree of them could be exponential
+            description = self._contents(value)
+            self._numbers[id(value)] = len(self._parts)
+            self._parts.append((value, description))
+        return Term, self._numbers[id(value)]
+
+    def _contents(self, value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            return Tensor, value.shape, value.dtype, value.is_constant, self._context.layouts.get(value)
+        if isinstance(value, Axis):
+            return Axis, self._describe(value.extent)
+        if isinstance(value, Origin):
+            return self._context.options.is_half(value.module)
+        if isinstance(value, (tuple, list)):
+            return tuple(map(self._describe, value))
+        if isinstance(value, Mapping):
+            return self._contents(list(value.items()))
+        if dataclasses.is_dataclass(value):
+            fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
+            return type(value), self._contents([value.axes, *fields] if isinstance(value, Map) else fields)
+        return repr(value)  # tells 1 from 1.0 and True, and 0.0 from -0.0
