@@ -13,11 +13,11 @@
 // Where a row's largest score starts. It is finite so that subtracting it from -inf is never NaN.
 const float LOWEST = -3.402823466e38;
 
-// A compiler may assume that nothing is infinite, so a masked score is told by its bits. `precise` keeps exp's
-// own scaling from being spread over the two terms, which would overflow with a mask of -3.4e38.
+// A compiler may assume that nothing is infinite, so a masked score is told by its bits. The `abs` keeps exp's
+// own scaling from being spread over the two terms, which would overflow with a mask of -3.4e38. `precise` would
+// too, but for Metal it becomes a call that is never inlined.
 float weight(float value, float largest) {
-  precise float below = value - largest;
-  return mix(exp(below), 0.0, floatBitsToUint(value) == 0xff800000u);
+  return mix(exp(-abs(value - largest)), 0.0, floatBitsToUint(value) == 0xff800000u);
 }
 
 vec4 weights(vec4 scores, float largest) {

@@ -6,6 +6,7 @@
 //
 //   vec4[RUN] load_a(int batch, int row, int step)
 //   vec4[4 * RUN] load_b(int batch, int step, int column)
+//   vec4 load_scale(int batch, int step, int column)      if SCALED: a factor that load_b leaves out
 //   void store_out(int batch, int row, int column, vec4 result)
 
 #include "common.glsl"
@@ -42,11 +43,19 @@ void main() {
   }
   for (int step = slice; step < (has_column ? STEPS : 0); step += SLICES) {
     vec4 b[4 * RUN] = load_b(batch, step, column);
+#if SCALED
+    vec4 scale = load_scale(batch, step, column);
+#endif
     [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {
       vec4 a[RUN] = load_a(batch, min(first_row + i, ROWS - 1), step);
+      vec4 sum = SCALED != 0 ? vec4(0.0) : sums[i];
       [[unroll]] for (int k = 0; k < RUN; ++k) {
-        sums[i] = multiply_add(mat4(b[4 * k], b[4 * k + 1], b[4 * k + 2], b[4 * k + 3]), a[k], sums[i]);
+        sum = multiply_add(mat4(b[4 * k], b[4 * k + 1], b[4 * k + 2], b[4 * k + 3]), a[k], sum);
       }
+#if SCALED
+      sum = fma(sum, scale, sums[i]);
+#endif
+      sums[i] = sum;
     }
   }
 

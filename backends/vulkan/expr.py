@@ -331,6 +331,18 @@ def round_to(value: ExprLike, dtype: torch.dtype) -> Expr:
     return apply(f"round_{dtype_name(dtype)}", result) if dtype in (torch.float16, torch.bfloat16) else result
 
 
+def without_casts(value: Expr) -> Expr:
+    return without_casts(value.args[0]) if isinstance(value, Op) and value.name == "cast" else value
+
+
+def dequantized(value: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """The integer, zero point and scale, if the value is made of those."""
+    if not (isinstance(value, Op) and value.name == "dequantize"):
+        return None
+    integer, zero, scale = value.args
+    return without_casts(integer), zero, scale
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -70,6 +70,12 @@ def test_every_kernel_reads_packed_weights(fp16):
     assert any(name.startswith("gemm_shared_") for name in ran)
 
 
+def test_long_rows_take_a_whole_group_at_a_step():
+    cases = [(weight_only(4, 32), 2048, 6), (weight_only(4, 16, asymmetric=True), 2048, 5), (weight_only(8), 2080, 3)]
+    model, (_, one_row), _ = linear_layers(cases, (2, 1))
+    harness.check(model, one_row, variants=[harness.BUFFERS])
+
+
 @pytest.mark.slow
 def test_unfused():
     model, calls, _ = linear_layers(FAMILIES["dynamic"][1:] + FAMILIES["8 bits and others"][-1:], (5,))

@@ -32,7 +32,9 @@ from ..expr import (
     Op,
     Slot,
     constant,
+    dequantized,
     kind_of,
+    without_casts,
 )
 from ..index import (
     Atom,
@@ -202,7 +204,8 @@ class Emitter:
         if isinstance(value, Const):
             return [literal(value)]
         if isinstance(value, Op):
-            lanes = zip(*(self.values(argument, *runs) for argument in value.args), strict=True)
+            first = self._quantized_fields(value, runs) or self.values(value.args[0], *runs)
+            lanes = zip(first, *(self.values(argument, *runs) for argument in value.args[1:]), strict=True)
             source = value.args[-1].kind
             if value.name == "cast":
                 return [self.let(SCALAR_TYPES[value.kind], conversion(x, source, value.kind)) for (x,) in lanes]
@@ -222,6 +225,24 @@ class Emitter:
         return [
             self.let(SCALAR_TYPES[value.kind], conversion(self.index(index), INT, value.kind)) for (index,) in points
         ]
+
+    def _quantized_fields(self, value: Op, runs: tuple[Run, ...]) -> list[str] | None:
+        """A packed weight's integers as floats, if each lane's place in a half word is known."""
+        parts = dequantized(value)
+        if parts is None or not (isinstance(field := parts[0], Op) and field.name == "signed_bits"):
+            return None
+        word, first, bits = field.args
+        # A driver may subtract the zero point first, and then only a whole one survives.
+        is_whole = parts[1] is ZERO or without_casts(parts[1]).kind is INT
+        places = _spread([first.index], runs, ()) if isinstance(first, FromIndex) and is_whole else []
+        if not places or any((place % 16).static is None for (place,) in places):
+            return None
+        results = []
+        for text, (place,) in zip(self.values(word, *runs), places, strict=True):
+            half = place - place % 16
+            shifted = self.let("int", f"{text} >> {self.index(half) if half.static is None else half}")
+            results.append(self.let("float", f"field_to_float({shifted}, {place % 16}, {self.scalar(bits)})"))
+        return results
 
     def _load(self, load: Load, runs: tuple[Run, ...]) -> list[str]:
         accessor = self.shader.accessor(load.tensor)

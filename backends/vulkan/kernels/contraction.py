@@ -10,7 +10,7 @@ from ..access import loads_whole_texels, vector_dimension
 from ..codegen.emitter import ZERO, Emitter, Run
 from ..codegen.glslang import knows_extension
 from ..codegen.shader import Context, Shader
-from ..expr import FLOAT, Choose, Expr, Load
+from ..expr import FLOAT, Choose, Expr, Load, Op, apply, dequantized
 from ..index import Axis, Index, as_index, ceil_div, indices, minimum, new_axis
 from ..ir import Call, Store
 from ..term import substitute
@@ -40,6 +40,7 @@ _MOST_VECTOR_ROWS = 8
 _FEW_ROWS = 96
 _WIDE_THREADS = 512
 _FEWEST_VECTOR_WORKGROUPS = 128
+_FEWEST_FOR_LONG_RUNS = 2048  # of depth; such a matrix is bound by bandwidth, which needs more loads in flight
 _FEWEST_TUNED_FLOPS = 1 << 24  # a smaller product is all overhead, so a second tile would only add to the file
 _FEWEST_WIDE_TILE_FLOPS = 10**8  # a software driver runs the wider tile a fifth faster, but is slow to compile it
 
@@ -139,15 +140,19 @@ class _Product:
     def vector(self, name: str, rows: int, guard: Index, threads: int = 128) -> Alternative:
         shader, length = self._shader("gemv.comp"), self.loops.depth.extent
         # A longer run shares its quantized words and scales, but leaves fewer steps to share out.
-        run = next(run for run in (4, 2, 1) if run == 1 or (length % (4 * run) == 0 and length.high >= 64 * run))
+        runs = (8, 4, 2) if rows == 1 and dequantized(self.b) and length.high >= _FEWEST_FOR_LONG_RUNS else (4, 2)
+        run = next((run for run in runs if length % (4 * run) == 0 and length.high >= 64 * run), 1)
         step = Counter.of(self.depth.over, 4 * run)
+        b, scale = _apart_from_scale(self.b, step)
+        if scale is not None:
+            load_hook(shader, "load_scale", scale, batch=self.batch, step=Counter.of([step.axis]), column=self.column)
         _texels_hook(shader, "load_a", self.a, run, batch=self.batch, row=self.row, step=step)
-        _texels_hook(shader, "load_b", self.b, 4 * run, batch=self.batch, step=step, column=self.column)
+        _texels_hook(shader, "load_b", b, 4 * run, batch=self.batch, step=step, column=self.column)
         self._store(shader)
         # At least 32 bytes of each row of weights, and no more slices than there are steps.
         wide = power_of_two_above(self.column.count.high * self.batch.count.high // (2 * _FEWEST_VECTOR_WORKGROUPS))
         columns = min(max(wide, 4, threads // power_of_two_above(step.count)), 16)
-        shader.define(THREADS=threads, TILE_ROWS=rows, TILE_COLUMNS=columns, RUN=run)
+        shader.define(THREADS=threads, TILE_ROWS=rows, TILE_COLUMNS=columns, RUN=run, SCALED=scale is not None)
         shader.sizes(STEPS=step.count)
         workgroups = self.batch.count * ceil_div(self.row.count, rows) * ceil_div(self.column.count, columns)
         flops = self.flops * min(self.row.count.high, rows) // max(self.row.count.high, 1)
@@ -210,6 +215,16 @@ class _Product:
         combine.sizes(SPLITS=splits)
         texels = self.batch.count * self.row.count * self.column.count
         return shader, workgroups, [Dispatch(combine, ceil_div(texels, threads), threads)]
+
+
+def _apart_from_scale(weight: Expr, step: Counter) -> tuple[Expr, Expr | None]:
+    """A quantized weight without its scale, and that scale, if it is the same throughout a step."""
+    if not isinstance(weight, Op) or dequantized(weight) is None:
+        return weight, None
+    integer, zero, scale = weight.args
+    bound, (run,) = bind(scale, step)
+    first, *others = {substitute(bound, {run.axis: run.start + lane}) for lane in range(run.count)}
+    return (weight, None) if others else (apply("dequantize", integer, zero, 1), first)
 
 
 def _texels_hook(

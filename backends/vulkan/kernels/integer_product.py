@@ -10,7 +10,7 @@ from ..access import is_uniform, vector_dimension
 from ..codegen.emitter import ZERO
 from ..codegen.glslang import knows_extension
 from ..codegen.shader import Context, Shader
-from ..expr import INT, Choose, Const, Expr, Load, Op, cast, constant, dtype_name
+from ..expr import INT, Choose, Const, Expr, Load, Op, cast, constant, dequantized, dtype_name, without_casts
 from ..index import Axis, Index, Quotient, as_index, ceil_div, new_axis
 from ..ir import Call
 from ..term import substitute
@@ -32,21 +32,9 @@ _THREADS, _TILE_ROWS, _TILE_COLUMNS = 64, 4, 2
 _LONGEST_GROUP = 1 << 15  # a longer sum of bytes times bytes could overflow
 
 
-def _dequantized(value: Expr) -> tuple[Expr, Expr, Expr] | None:
-    """The integer, zero point and scale."""
-    if not (isinstance(value, Op) and value.name == "dequantize"):
-        return None
-    integer, zero, scale = value.args
-    return _without_casts(integer), zero, scale
-
-
-def _without_casts(value: Expr) -> Expr:
-    return _without_casts(value.args[0]) if isinstance(value, Op) and value.name == "cast" else value
-
-
 def _is_of(zero: Expr, dtype: torch.dtype) -> bool:
     """Whether a zero point is sure to be a value of the dtype, so that it can stand for padding."""
-    zero = _without_casts(zero)
+    zero = without_casts(zero)
     if isinstance(zero, Const):
         return zero.value == constant(zero.value, dtype).value
     is_wrapped = isinstance(zero, Op) and zero.name == f"wrap_{dtype_name(dtype)}"
@@ -71,7 +59,7 @@ def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
     loops, a, inside = node.attributes, node.operands["a"].value, as_index(1)
     while isinstance(a, Choose) and a.otherwise is ZERO:
         inside, a = inside & a.condition, a.then
-    left, right = _dequantized(a), _dequantized(node.operands["b"].value)
+    left, right = dequantized(a), dequantized(node.operands["b"].value)
     if left is None or right is None:
         return []
     (load, zero_a, scale_a), (field, zero_b, scale_b) = left, right

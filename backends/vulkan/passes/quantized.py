@@ -7,7 +7,7 @@ import dataclasses
 import torch
 
 from ..access import loads_whole_texels
-from ..expr import FLOAT, Expr, Load, Op, apply
+from ..expr import FLOAT, Expr, Load, Op, apply, dequantized
 from ..ir import Call, Graph, Map, Store, Tensor
 from ..term import replace
 from .cleanup import remove_dead_nodes
@@ -15,14 +15,10 @@ from .cost import is_free
 from .fusion import value_at
 
 
-def is_dequantized(value: Expr) -> bool:
-    return isinstance(value, Op) and value.name == "dequantize"
-
-
 def read_quantized_activations(graph: Graph) -> None:
     maps = {node.output: node for node in graph.nodes if isinstance(node, Map)}
     for position, node in enumerate(graph.nodes):
-        if isinstance(node, Call) and node.kernel == "contraction" and is_dequantized(node.operands["b"].value):
+        if isinstance(node, Call) and node.kernel == "contraction" and dequantized(node.operands["b"].value):
             graph.nodes[position] = _reading_bytes(node, maps)
     remove_dead_nodes(graph)
 
@@ -38,7 +34,7 @@ def _reading_bytes(node: Call, maps: dict[Tensor, Map]) -> Call:
     operand, loops = node.operands["a"], node.attributes
     loads = list(operand.value.walk(Load))
     source = _behind_views(loads[0], maps) if len(loads) == 1 else None
-    if not isinstance(source, Op) or not is_dequantized(source):
+    if not isinstance(source, Op) or dequantized(source) is None:
         return node
     integer, zero, scale = source.args
     is_byte = [load.tensor.dtype in (torch.int8, torch.uint8) for load in integer.walk(Load)] == [True]
