@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from ..backend.lowering.nodes import module_stack
+from ..backend.lowering.own_operators import NAMESPACE
 from ..backend.lowering.registry import aten_operator, operator_name
 
 
@@ -55,7 +56,7 @@ class Filters:
 
     def objection(self, node: Node) -> str | None:
         name = operator_name(node.target)
-        if name.startswith("executorch_vulkan."):
+        if name.startswith(f"{NAMESPACE}."):
             return None  # it has passed as the node that it stands for
         if self.blocks(name):
             return "in operator_blocklist"

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from ..backend.lowering.own_operators import define_operator
 from ..backend.lowering.registry import LOWERINGS
 from ..backend.options import Options
 from ..backend.rewrites.editor import constant_nodes
@@ -20,7 +21,6 @@ from .retarget import copy_graph, with_graph
 from .support import Support
 
 aten = torch.ops.aten
-_LIBRARY = torch.library.Library("executorch_vulkan", "FRAGMENT")
 _NON_CORE = (
     *(aten.median, aten.nanmedian, aten.kthvalue, aten.sort.stable, aten.cumprod, aten.var_mean.correction),
     *(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, aten.grid_sampler_3d, aten._upsample_bicubic2d_aa),
@@ -46,10 +46,7 @@ def _needs_twin(target: Any) -> bool:
 @functools.cache
 def _twin(operator: torch._ops.OpOverload) -> Any:
     name, schema = str(operator).replace(".", "_"), str(operator._schema)
-    _LIBRARY.define(name + schema[schema.index("(") :])
-    _LIBRARY.impl(name, operator, "CompositeExplicitAutograd")
-    twin = getattr(torch.ops.executorch_vulkan, name).default
-    torch.library.register_fake(twin, lambda *args, **kwargs: operator(*args, **kwargs), lib=_LIBRARY)
+    twin = define_operator(name, schema[schema.index("(") :], operator, lambda *args, **more: operator(*args, **more))
     LOWERINGS[str(twin)] = LOWERINGS[str(operator)]
     return twin
 

@@ -14,6 +14,7 @@ from executorch_vulkan.backend.errors import InvalidGraph, ShaderCompilerError
 from executorch_vulkan.backend.expr import Load, cast
 from executorch_vulkan.backend.index import as_index
 from executorch_vulkan.backend.ir import Argument, Graph, Map, Origin, Tensor
+from executorch_vulkan.backend.kernels import repeats
 from executorch_vulkan.backend.passes.memory import place_in_arenas
 from executorch_vulkan.backend.passes.verify import verify
 from tests.harness import BUFFERS, DEFAULTS, check, lower
@@ -78,6 +79,19 @@ def test_layers_that_differ_only_in_size_share_a_pipeline():
     )
     lowered = lower(model, (torch.randn(20, 24),), BUFFERS)
     assert len({step["alternatives"][-1]["dispatches"][0]["pipeline"] for step in lowered.steps}) == 1
+
+
+def test_equal_layers_generate_their_shaders_once(monkeypatch):
+    generated, generate = [], repeats.alternatives
+    monkeypatch.setattr(
+        repeats, "alternatives", lambda node, context: generated.append(node) or generate(node, context)
+    )
+    slopes = (0.1, 0.1, 0.1, 0.3, 0.1, 0.1)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.LeakyReLU(slope)) for slope in slopes))
+    # On a desktop each layer splits its depth, into scratch memory of its own.
+    lowered = check(model, (torch.randn(9, 512),), variants=[BUFFERS], runs=[{}, {"device_class": "desktop"}])
+    assert all("split" in step["alternatives"][0]["name"] for step in lowered.steps)
+    assert (len(lowered.steps), len(generated)) == (6, 4)  # the first, the last, the odd one and the others
 
 
 def test_sizes_change_without_new_pipelines():

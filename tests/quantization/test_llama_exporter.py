@@ -19,12 +19,14 @@ def token_calls(*spans):
 
 
 class Positional(Converted):
+    export_strict = True  # as the exporter does; otherwise a cache that two modules hold is lifted twice
+
     def forward(self, tokens, position):
         return self.module(tokens, {"input_pos": position})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["-E 4,32 -qmode 8da4w -G 32", "-E 8,0 -qmode int8"])
+@pytest.mark.parametrize("flags", ["-E 4,32 -qmode 8da4w -G 32", "-E 8,0 -qmode int8", "--quantize_kv_cache"])
 def test_export_llama(flags, tmp_path):
     from executorch.examples.models.llama import export_llama_lib
     from executorch.extension.llm.export.config.llm_config import LlmConfig
@@ -67,6 +69,32 @@ def test_cache_and_attention_operators(storage):
         return torch.randn(2, 3, 4, 6), torch.randn(2, 3, 2, 6), torch.tensor([99, start]), places, torch.randn(3, 11)
 
     harness.check(Caches(), call(0), call(3), call(8), variants=[storage], runs=FLOOR_TOO)
+
+
+class UpdatingAttention(Caches):
+    def forward(self, q, k, position):
+        return llama.sdpa_with_kv_cache(q, k, -k, self.keys, self.values, position[0].item(), 3, None, 0.0, True)
+
+
+def test_attention_that_updates_its_cache():
+    calls = [(torch.randn(2, 3, 4, 6), torch.randn(2, 3, 2, 6), torch.tensor([start])) for start in (0, 3, 8)]
+    harness.check(UpdatingAttention(), *calls, variants=[harness.BUFFERS])
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_attention_on_a_quantized_cache(heads_first, storage):
+    def model(position, q, k, v, *parameters):
+        return llama.custom_quantized_sdpa(q, k, v, position[0].item(), None, 0.0, True, None, *parameters, heads_first)
+
+    def call(start):
+        shapes = [(2, heads, n) if heads_first else (2, n, heads) for n, heads in ((3, 4), (11, 2), (11, 2))]
+        integers = [torch.randint(-128, 128, (*shape, 6), dtype=torch.int8) for shape in shapes]
+        zeros = [torch.randint(-9, 9, (*shape, 1), dtype=torch.int8) for shape in shapes]
+        pairs = [(zero, 0.01 + 0.01 * torch.rand(zero.shape)) for zero in zeros]
+        return torch.tensor([start]), *integers, *(part for pair in pairs for part in pair)
+
+    harness.check(model, call(0), call(8), variants=[storage], runs=FLOOR_TOO)
 
 
 def window(x, position):

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..errors import Unsupported
 from ..expr import BOOL, FLOAT, Expr, ExprLike, apply, cast, kind_of, where
-from ..index import Index, indices, new_axis
+from ..index import Index, IndexLike, indices, new_axis
 from ..kernels.attention_call import MASKED, Attention
 from .builder import Builder
+from .own_operators import define_operator
 from .registry import lowers
 from .values import Value
-
-_LIBRARY = torch.library.Library("executorch_vulkan", "FRAGMENT")
-_LIBRARY.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, bool enable_gqa)"
-    " -> Tensor"
-)
-ATTENTION = torch.ops.executorch_vulkan.attention.default
 
 
 def _reference(
@@ -38,14 +31,21 @@ def _metadata(
     return q.new_empty((*batch, *q.shape[-own:-1], v.shape[-1]))
 
 
-_LIBRARY.impl("attention", _reference, "CompositeExplicitAutograd")
-torch.library.register_fake(ATTENTION, _metadata, lib=_LIBRARY)
+ATTENTION = define_operator(
+    "attention",
+    "(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, bool enable_gqa) -> Tensor",
+    _reference,
+    _metadata,
+)
 
 
-def attend(op: Builder, q: Value, k: Value, v: Value, score: Callable[..., Expr]) -> Value:
-    """softmax(score(q . k, *batch, query, key)) . v for operands of shape [..., heads, length, head size].
+def attend(
+    op: Builder, q: Value, k: Value, v: Value, mask: Value | None, is_causal: bool, scale: Any, start: IndexLike = 0
+) -> Value:
+    """softmax(masked(q . k * scale)) . v for operands of shape [..., heads, length, head size].
 
     Batch dimensions broadcast, and k and v may have a divisor of the heads. A fully masked row gives zeros.
+    For a causal mask, the first query is at key `start`.
     """
     if any(kind_of(x.dtype) is not FLOAT or x.numel == 0 for x in (q, k, v)):
         raise Unsupported("needs floating-point operands that are not empty")
@@ -63,20 +63,21 @@ def attend(op: Builder, q: Value, k: Value, v: Value, score: Callable[..., Expr]
             return x.broadcast_at(*outer, key.index, last)
         return x.broadcast_at(*outer[:-1], outer[-1] // (batch[-1].extent // x.shape[-3]), key.index, last)
 
-    operands = loops.operands(
-        q.broadcast_at(*outer, query.index, depth.index),
-        shared(k, depth.index),
-        shared(v, width.index),
-        score(loops.product, *outer, query.index, key.index),
-    )
+    score = loops.product * (_default_scale(q.shape[-1]) if scale is None else scale)
+    if mask is not None:
+        score = _masked(score, mask.broadcast_at(*outer, query.index, key.index))
+    if is_causal:
+        score = _masked(score, cast(key.index <= query.index + start, BOOL))
+    queries = q.broadcast_at(*outer, query.index, depth.index)
+    operands = loops.operands(queries, shared(k, depth.index), shared(v, width.index), score)
     return op.call("attention", operands, loops, (*batch, query, width))
 
 
-def default_scale(head_size: Index) -> ExprLike:
+def _default_scale(head_size: Index) -> ExprLike:
     return apply("rsqrt", cast(head_size, FLOAT)) if head_size.static is None else head_size.static**-0.5
 
 
-def masked(score: Expr, mask: Expr) -> Expr:
+def _masked(score: Expr, mask: Expr) -> Expr:
     """A bool mask says which scores take part; a float mask is added."""
     return where(mask, score, MASKED) if mask.kind is BOOL else score + cast(mask, FLOAT)
 
@@ -85,9 +86,4 @@ def masked(score: Expr, mask: Expr) -> Expr:
 def attention(
     op: Builder, q: Value, k: Value, v: Value, mask: Value | None, is_causal: bool, scale: Any, _enable_gqa: bool
 ) -> Value:
-    def score(product: Expr, *index: Index) -> Expr:
-        result = product * (default_scale(q.shape[-1]) if scale is None else scale)
-        result = result if mask is None else masked(result, mask.broadcast_at(*index))
-        return masked(result, cast(index[-1] <= index[-2], BOOL)) if is_causal else result
-
-    return attend(op, q, k, v, score)
+    return attend(op, q, k, v, mask, is_causal, scale)

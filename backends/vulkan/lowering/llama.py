@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..errors import Unsupported
-from ..expr import BOOL, Expr, cast, constant, lookup
+from ..expr import FLOAT, Expr, apply, cast, constant, lookup
 from ..index import Index, IndexLike, as_index, indices, minimum, new_axis
-from .attention import attend, default_scale, masked
+from .attention import attend
 from .builder import Builder
 from .registry import lowers
 from .values import Value, View, put
@@ -29,37 +29,50 @@ def update_cache(op: Builder, value: Value, cache: Value, start: IndexLike, plac
     return [unused, _write(op, value, cache, start, places)]
 
 
-def _heads_first(x: Value, length: Index) -> View:
-    batch, _, heads, size = x.shape
-    return View((batch, heads, length, size), x.dtype, lambda b, head, position, i: x.at(b, position, head, i))
+def _heads_first(x: Value, length: Index | None = None) -> View:
+    """Swaps the two middle dimensions, of which the first is cut to `length`."""
+    batch, whole, heads, size = x.shape
+    shape = (batch, heads, whole if length is None else length, size)
+    return View(shape, x.dtype, lambda b, head, position, i: x.at(b, position, head, i))
 
 
-@lowers("llama.custom_sdpa.default")
-def attention(
-    op: Builder,
-    q: Value,
-    k: Value,
-    v: Value,
-    start: IndexLike,
-    mask: Value | None,
-    dropout: float,
-    is_causal: bool,
-    scale: Any,
+def _attend(
+    op: Builder, q: Value, k: Value, v: Value, start: IndexLike, mask: Value | None, dropout: float, *settings: Any
 ) -> Value:
+    """The result has its heads first."""
     if dropout:
         raise Unsupported("dropout is random, and stays on the CPU")
     keys = k.shape[1]
     if mask is None:  # only the filled part of the cache takes part
         op.require((as_index(start) >= 0) & (q.shape[1] + start <= keys), "its tokens to fit the cache")
         keys = minimum(q.shape[1] + start, keys)
+    is_causal, scale = settings
+    return attend(op, _heads_first(q), _heads_first(k, keys), _heads_first(v, keys), mask, is_causal, scale, start)
 
-    def score(product: Expr, *index: Index) -> Expr:
-        result = product * (default_scale(q.shape[-1]) if scale is None else scale)
-        result = result if mask is None else masked(result, mask.broadcast_at(*index))
-        return masked(result, cast(index[-1] <= index[-2] + start, BOOL)) if is_causal else result
 
-    result = attend(op, _heads_first(q, q.shape[1]), _heads_first(k, keys), _heads_first(v, keys), score)
-    return op.map(lambda b, position, head, i: result.at(b, head, position, i))
+@lowers("llama.custom_sdpa.default")
+def attention(op: Builder, *arguments: Any) -> Value:
+    return op.map(_heads_first(_attend(op, *arguments)).at)
+
+
+def _dequantized(x: Value, zero: Value, scale: Value) -> View:
+    def element(*index: Index) -> Expr:
+        return apply("dequantize", *(cast(part.broadcast_at(*index), FLOAT) for part in (x, zero, scale)))
+
+    return View(x.shape, FLOAT, element)
+
+
+@lowers("llama.custom_quantized_sdpa.default")
+def quantized_attention(op: Builder, q: Value, k: Value, v: Value, *rest: Any) -> Value:
+    """The kernel's loaders dequantize, so the cache is read as bytes."""
+    *settings, q_zero, q_scale, k_zero, k_scale, v_zero, v_scale, has_heads_first = rest
+    parts = ((q, q_zero, q_scale), (k, k_zero, k_scale), (v, v_zero, v_scale))
+    if any(value is None for part in parts for value in part):
+        raise Unsupported("needs a scale and a zero point for each operand")
+    operands: list[Any] = [_dequantized(*part) for part in parts]
+    if has_heads_first:
+        return _attend(op, *[*map(_heads_first, operands), *settings])
+    return attention(op, *operands, *settings)
 
 
 @lowers("llama.sdpa_with_kv_cache.default")

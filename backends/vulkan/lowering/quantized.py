@@ -92,7 +92,7 @@ def _number(parameter: Any) -> float:
     return parameter
 
 
-def _require_integers(dtype: torch.dtype) -> None:
+def require_integers(dtype: torch.dtype) -> None:
     if dtype.is_floating_point:
         raise Unsupported(f"quantization to {dtype} is not supported")
 
@@ -111,7 +111,7 @@ def integer_range(dtype: torch.dtype, low: Any, high: Any) -> tuple[Any, Any]:
 
 
 def _quantize(op: Builder, x: Value, affine: _Affine, low: Any, high: Any, *, rounds_sum: bool = False) -> Value:
-    _require_integers(op.dtype)
+    require_integers(op.dtype)
 
     def element(*index: Index) -> Expr:
         scaled, zero = cast(x.at(*index), FLOAT) * affine.inverse_scale_at(index), affine.zero_at(index, op.dtype)
@@ -155,7 +155,7 @@ def _dequantized(x: Value, affine: _Affine, *index: Index) -> Expr:
 
 
 def _dequantize(op: Builder, x: Value, affine: _Affine) -> Value:
-    _require_integers(x.dtype)
+    require_integers(x.dtype)
     if isinstance(x, Constant) and _is_known(affine.scale, affine.zero) and x.numel != 0:
         packed = _packed(op, x, affine, lambda integers: integers) if x.dtype in _BYTES and x.rank > 1 else None
         return packed or _folded(op, x, affine)
@@ -229,7 +229,7 @@ def dequantize_per_group(
 def quantize_affine(
     op: Builder, x: Value, block: Sequence[IndexLike], scale: Value, zero: Any, dtype: torch.dtype, low: Any, high: Any
 ) -> Value:
-    _require_integers(dtype)
+    require_integers(dtype)
     return _quantize(op, x, _Affine(x.shape, block, scale, zero), *integer_range(dtype, low, high))
 
 

@@ -12,7 +12,7 @@ from ..expr import BOOL, FLOAT, INT, Expr, apply, cast, constant, fold, round_to
 from ..index import Index, IndexLike
 from .builder import Builder
 from .movement import reshape_index
-from .quantized import block_grid, clamped, decomposed, integer_range
+from .quantized import block_grid, clamped, decomposed, integer_range, require_integers
 from .registry import lowers
 from .values import Value, View
 
@@ -62,9 +62,8 @@ def _asymmetric(low: int, high: int, smallest: float) -> Rule:
 
 def _symmetric(low: int, high: int, smallest: float, zero: int) -> Rule:
     def rule(least: Expr, greatest: Expr) -> tuple[Expr, Expr]:
-        return apply("maximum", apply("maximum", -least, greatest) / ((high - low) / 2), smallest), constant(
-            zero, FLOAT
-        )
+        scale = apply("maximum", -least, greatest) / ((high - low) / 2)
+        return apply("maximum", scale, smallest), constant(zero, FLOAT)
 
     return rule
 
@@ -114,8 +113,7 @@ def choose_affine(
     smallest: float | None,
     *_: Any,
 ) -> list[Value]:
-    if dtype.is_floating_point:
-        raise Unsupported(f"quantization to {dtype} is not supported")
+    require_integers(dtype)
     low, high = integer_range(dtype, low, high)
     least_scale = torch.finfo(x.dtype).smallest_normal if smallest is None else smallest
     middle = int((low + high + 1) / 2)

@@ -19,13 +19,12 @@ from ..term import Term, replace, substitute
 from .binding import has_own_buffer
 from .cleanup import remove_dead_nodes
 from .cost import has_fold
-from .fusion import value_at
+from .fusion import MOST_INPUTS, MOST_OWN_BUFFERS, value_at
 
 # Whether each gives zeros for a row that is all -inf.
 _SOFTMAXES: dict[tuple[str, ...], bool] = {("aten._softmax.default",): False, ("aten._safe_softmax.default",): True}
 _LONGEST_CHAIN = 24  # operators between the first product and the softmax
 _LARGEST_HEAD = 256  # no tile holds a larger one, so two products are quicker
-_MOST_INPUTS, _MOST_OWN_BUFFERS = 12, 2  # as for any fused node
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -96,7 +95,7 @@ class _Matcher:
             fused = dataclasses.replace(
                 second, origin=origin, kernel="attention", operands=hooks, store=store, attributes=loops
             )
-            fits = len(fused.inputs) <= _MOST_INPUTS and sum(map(has_own_buffer, fused.inputs)) <= _MOST_OWN_BUFFERS
+            fits = len(fused.inputs) <= MOST_INPUTS and sum(map(has_own_buffer, fused.inputs)) <= MOST_OWN_BUFFERS
             if fits and stored_dimension(store, fused.output.shape) is not None:
                 return fused
         return None

@@ -18,8 +18,8 @@ from .binding import has_own_buffer, possible_states
 from .cleanup import remove_result_copies
 from .cost import arithmetic, fold_work, has_fold, is_free, points, reads_per_element, row_axes
 
-_MOST_INPUTS = 12  # the floor has 16 sampled images
-_MOST_OWN_BUFFERS = 2  # with the activations and the small constants, the floor's 4 storage buffers
+MOST_INPUTS = 12  # the floor has 16 sampled images
+MOST_OWN_BUFFERS = 2  # with the activations and the small constants, the floor's 4 storage buffers
 _MOST_TERMS, _MOST_DEPTH, _MOST_DIVISIONS = 256, 64, 12  # keep expressions quick to simplify and to compile
 _CHEAP = 6  # instructions that cost less than a trip through memory
 _REPEATABLE, _MOST_REPEATS = 24, 3  # what one reader may compute several times: a softmax reads its input thrice
@@ -166,8 +166,8 @@ class _Fusion:
             return sum(tensor in self._maybe_state or has_own_buffer(tensor) for tensor in {*node.inputs, node.output})
 
         limits: tuple[tuple[Callable[[Node], int], int], ...] = (
-            (lambda node: len(node.inputs), _MOST_INPUTS),
-            (own_buffers, _MOST_OWN_BUFFERS),
+            (lambda node: len(node.inputs), MOST_INPUTS),
+            (own_buffers, MOST_OWN_BUFFERS),
             (lambda node: max(term.depth for term in node.terms), _MOST_DEPTH),
             (lambda node: len(_parts(node, Expr)), _MOST_TERMS),
             (lambda node: sum(part.varies for part in _parts(node, Quotient)), _MOST_DIVISIONS),

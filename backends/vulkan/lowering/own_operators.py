@@ -1,0 +1,20 @@
+"""Operators in our own namespace, which ExecuTorch neither decomposes nor checks. None has a kernel on its CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+NAMESPACE = "executorch_vulkan"
+_LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+def define_operator(name: str, signature: str, reference: Callable[..., Any], metadata: Callable[..., Any]) -> Any:
+    """`reference` computes the results in eager PyTorch, and `metadata` their shapes from fake tensors."""
+    _LIBRARY.define(name + signature)
+    _LIBRARY.impl(name, reference, "CompositeExplicitAutograd")
+    operator = getattr(getattr(torch.ops, NAMESPACE), name).default
+    torch.library.register_fake(operator, metadata, lib=_LIBRARY)
+    return operator
