@@ -46,6 +46,7 @@ def test_nan_and_an_integer_off_by_one_are_mismatches():
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_the_whole_selftest_passes_and_holds_every_shader(command, selftest_bundle):
     report = command("selftest", "--repeat", 2, "--bundle", selftest_bundle, "--json").json
     assert report["failed"] == 0

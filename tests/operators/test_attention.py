@@ -13,6 +13,8 @@ from executorch_vulkan.backend.codegen.glslang import knows_extension
 from tests import harness
 from tests.harness import BUFFERS, TEXTURES, check
 
+pytestmark = pytest.mark.gpu
+
 sdpa = F.scaled_dot_product_attention
 FP16 = {"force_fp16": True}
 LOWEST = torch.finfo(torch.float32).min

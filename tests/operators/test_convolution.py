@@ -6,6 +6,8 @@ from torch.export import Dim
 
 from tests.harness import BUFFERS, check, check_every_alternative
 
+pytestmark = pytest.mark.gpu
+
 
 class Each(nn.Module):
     def __init__(self, *layers):

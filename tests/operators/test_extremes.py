@@ -8,6 +8,8 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch_vulkan import VulkanPartitioner
 from tests import harness
 
+pytestmark = pytest.mark.gpu
+
 Dim = torch.export.Dim
 
 
@@ -44,6 +46,20 @@ def test_channels_last_input():
 def test_constants_in_bfloat16_and_float64():
     brain, double = torch.randn(7).bfloat16(), torch.randn(7, dtype=torch.float64)
     harness.check(lambda x: (x * brain, x + double.exp().float(), x * double[0]), (torch.randn(3, 7),))
+
+
+def test_batch_norm_while_training_updates_its_running_statistics():
+    class Training(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.randn(5))
+            self.register_buffer("variance", torch.rand(5) + 0.5)
+
+        def forward(self, x):
+            before = self.mean + self.variance
+            return F.batch_norm(x, self.mean, self.variance, training=True, momentum=0.3), before
+
+    harness.check(Training(), *[(torch.randn(3, 5, 7) * 2 + 1,) for _ in range(3)])
 
 
 def test_a_norm_is_one_dispatch():

@@ -9,6 +9,8 @@ from executorch_vulkan.backend.kernels import contraction
 from executorch_vulkan.backend.kernels.contraction_tiles import FP32, MATRIX, Tiling
 from tests.harness import BUFFERS, DEFAULTS, check, check_every_alternative
 
+pytestmark = pytest.mark.gpu
+
 FP16 = {"force_fp16": True}
 # Each factor and the stored result round to 11 bits.
 FP16_TOLERANCE = 4e-3

@@ -12,6 +12,8 @@ from executorch_vulkan.backend.layout import order_packing, padded_layout
 from executorch_vulkan.backend.options import PACKINGS, STORAGES
 from tests.harness import BOTH_STORAGES, BUFFERS, check
 
+pytestmark = pytest.mark.gpu
+
 UNFUSED = {"fuse": False}
 DTYPES = [
     torch.float32,

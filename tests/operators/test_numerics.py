@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 from tests import harness
 
+pytestmark = pytest.mark.gpu
+
 INF, NAN = math.inf, math.nan
 MAGNITUDES = [
     0,

@@ -11,6 +11,8 @@ from executorch_vulkan.backend.codegen.glslang import knows_extension
 from tests import harness
 from tests.quantization.schemes import STORAGES, Parallel, dynamic, pt2e, quantized, weight_only, xnnpack
 
+pytestmark = pytest.mark.gpu
+
 ops = torch.ops.quantized_decomposed
 INT8, UINT8 = (-128, 127, torch.int8), (0, 255, torch.uint8)
 

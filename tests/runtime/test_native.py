@@ -64,7 +64,7 @@ def test_scenario(stress, sanitizer, scenario):
 
 @pytest.mark.skipif(shutil.which("clang++") is None, reason="libFuzzer needs Clang")
 def test_the_fuzzer_finds_nothing(tmp_path):
-    """Set FUZZ_SECONDS for a long run."""
+    """`./dev fuzz SECONDS` makes it a long run."""
     flags = "-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all"
     folder = build_test_program("fuzzer", "fuzz_program", flags, "clang++")
     matrix = {"name": "matrix", "matrix_shape": [16, 16, 16], "shorter_than": 9, "pipeline": {"subgroup_size": 32}}
