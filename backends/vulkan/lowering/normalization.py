@@ -14,37 +14,35 @@ from .registry import lowers
 from .values import Value, View
 
 
-def _softmax_terms(op: Builder, x: Value, dim: int) -> tuple[Value, Value]:
-    """Each element less its row's maximum, and each row's sum of the exponentials of those."""
+def _softmax_terms(op: Builder, x: Value, dim: int) -> tuple[Value, Value, Value]:
+    """Each row's maximum, each element less that, and each row's sum of the exponentials of those."""
     rows = Rows(op, x, dim)
     largest = rows.fold("max")
     shifted = View(x.shape, FLOAT, lambda *index: x.at(*index) - largest.broadcast_at(*index))
-    return shifted, rows.fold("sum", lambda *index: apply("exp", shifted.at(*index)))
+    return largest, shifted, rows.fold("sum", lambda *index: apply("exp", shifted.at(*index)))
 
 
 @lowers("aten._softmax.default")
 def softmax(op: Builder, x: Value, dim: int, _half_to_float: bool) -> Value:
-    shifted, total = _softmax_terms(op, x, dim)
+    _, shifted, total = _softmax_terms(op, x, dim)
     return op.map(lambda *index: apply("exp", shifted.at(*index)) / total.broadcast_at(*index))
 
 
 @lowers("aten._safe_softmax.default")
 def safe_softmax(op: Builder, x: Value, dim: int, _dtype: Any) -> Value:
     """Attention's softmax, which gives zeros for a row that is all -inf."""
-    rows = Rows(op, x, dim)
-    largest = rows.fold("max")
-    total = rows.fold("sum", lambda *index: apply("exp", x.at(*index) - largest.broadcast_at(*index)))
+    largest, shifted, total = _softmax_terms(op, x, dim)
 
     def element(*index: Index) -> Expr:
         top = largest.broadcast_at(*index)
-        return where(apply("isinf", top) & (top < 0), 0, apply("exp", x.at(*index) - top) / total.broadcast_at(*index))
+        return where(apply("isinf", top) & (top < 0), 0, apply("exp", shifted.at(*index)) / total.broadcast_at(*index))
 
     return op.map(element)
 
 
 @lowers("aten._log_softmax.default")
 def log_softmax(op: Builder, x: Value, dim: int, _half_to_float: bool) -> Value:
-    shifted, total = _softmax_terms(op, x, dim)
+    _, shifted, total = _softmax_terms(op, x, dim)
     return op.map(lambda *index: shifted.at(*index) - apply("log", total.broadcast_at(*index)))
 
 

@@ -14,6 +14,7 @@ from ..expr import FLOAT, INT, Expr, Load, Op, apply, cast, constant, lookup
 from ..index import Index, IndexLike, Shape, as_index, product
 from ..ir import Tensor
 from .builder import Builder
+from .elementwise import clamped
 from .matmul import matmul
 from .movement import reshape_index
 from .quantized_weights import Blocks, Packed, packing_dimensions
@@ -97,9 +98,8 @@ def require_integers(dtype: torch.dtype) -> None:
         raise Unsupported(f"quantization to {dtype} is not supported")
 
 
-def clamped(value: Expr, low: Any, high: Any) -> Expr:
-    low, high = (cast(end.at(*[0] * end.rank) if isinstance(end, Value) else end, FLOAT) for end in (low, high))
-    return apply("minimum", apply("maximum", value, low), high)
+def _scalar(value: Any) -> Any:
+    return value.at(*[0] * value.rank) if isinstance(value, Value) else value
 
 
 def integer_range(dtype: torch.dtype, low: Any, high: Any) -> tuple[Any, Any]:
@@ -116,7 +116,8 @@ def _quantize(op: Builder, x: Value, affine: _Affine, low: Any, high: Any, *, ro
     def element(*index: Index) -> Expr:
         scaled, zero = cast(x.at(*index), FLOAT) * affine.inverse_scale_at(index), affine.zero_at(index, op.dtype)
         # The operators differ in whether they round before or after the shift, which decides ties.
-        value = clamped(apply("round", scaled + zero) if rounds_sum else apply("round", scaled) + zero, low, high)
+        rounded = apply("round", scaled + zero) if rounds_sum else apply("round", scaled) + zero
+        value = clamped(rounded, _scalar(low), _scalar(high))
         if op.dtype is not torch.int32:
             return value
         # The nearest float to the largest int32 does not convert.

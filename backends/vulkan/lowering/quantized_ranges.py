@@ -11,8 +11,9 @@ from ..errors import Unsupported
 from ..expr import BOOL, FLOAT, INT, Expr, apply, cast, constant, fold, round_to, where
 from ..index import Index, IndexLike
 from .builder import Builder
+from .elementwise import clamped
 from .movement import reshape_index
-from .quantized import block_grid, clamped, decomposed, integer_range, require_integers
+from .quantized import block_grid, decomposed, integer_range, require_integers
 from .registry import lowers
 from .values import Value, View
 
