@@ -5,13 +5,14 @@ import shutil
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 import torch
 
 from benchmarks import llm_models, machine, results
 from benchmarks.engines import OURS, llama_cpp
-from benchmarks.isolation import Failure, in_fresh_process, progress
+from benchmarks.isolation import Failure, in_fresh_process, progress, side_by_side
 from benchmarks.results import OK, Chart, Results, Row, relative_error, verdict
 from executorch_vulkan import llm, runner
 from executorch_vulkan.cli.arguments import positive
@@ -47,37 +48,47 @@ def _time_xnnpack(path: Path, calls: list[Call]) -> tuple[list[float], torch.Ten
     return seconds, logits.clone()
 
 
+def _chunk(options: argparse.Namespace) -> int:
+    return min(options.chunk, max(options.contexts))
+
+
 @torch.no_grad()
-def measure(engine: str, name: str, options: argparse.Namespace, folder: Path) -> list[Row]:
-    """A row for each context. The cache is sized for the longest."""
+def prepare(engine: str, name: str, options: argparse.Namespace, folder: Path) -> None:
+    """Writes the model, with a cache for the longest context, and each context's tokens and eager's logits."""
+    folder.mkdir()
     if engine == "llama.cpp":
-        return llama_cpp.measure(options.llama_bench, name, options.contexts, options.tokens, options.chunk, folder)
+        llama_cpp.write_model(name, folder / "model.gguf")
+        return
     model, path = llm_models.random_llama(name, for_xnnpack=engine != OURS), folder / "model.pte"
-    capacity = max(options.contexts) + options.tokens
-    chunk = min(options.chunk, max(options.contexts))
+    sizes = {"context": max(options.contexts) + options.tokens, "chunk": _chunk(options)}
     if engine == OURS:
         settings = {"force_fp16": options.precision == "fp16"}
-        if declined := llm.export(model, path, context=capacity, chunk=chunk, options=settings).report.declined:
+        if declined := llm.export(model, path, **sizes, options=settings).report.declined:
             raise RuntimeError(f"{declined[0].operator} stayed on the CPU: {declined[0].reason}")
     else:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
-        llm.export(model, path, context=capacity, chunk=chunk, partitioner=XnnpackPartitioner())
-
-    rows = []
+        llm.export(model, path, **sizes, partitioner=XnnpackPartitioner())
     for context in options.contexts:
         tokens = torch.randint(model.config.vocab_size, (1, context + options.tokens))
-        calls = _calls(tokens, context, chunk)
-        # Enough tokens for the kernels of prefill, and then one for those of decode.
-        warmup = _calls(tokens[:, : min(chunk, context, 16) + 1], min(chunk, context, 16), chunk)
-        seconds, logits = (_time_ours if engine == OURS else _time_xnnpack)(path, [*warmup, *calls])
-        prefill, decode = seconds[len(warmup) : -options.tokens], seconds[-options.tokens :]
-        error = relative_error(logits.numpy(), model(tokens, logits_to_keep=1).logits.numpy())
-        # With int8 activations, one different rounding spreads through the layers as fp16's do.
-        status = verdict(error, options.precision if engine == OURS else "fp16")
-        rates = {"prefill": context / sum(prefill), "decode": options.tokens / sum(decode)}
-        rows.append({"error": error, "status": status, **(rates if status == OK else {})})
-    return rows
+        torch.save((tokens, model(tokens, logits_to_keep=1).logits), folder / f"{context}.pt")
+
+
+def measure(engine: str, context: int, options: argparse.Namespace, folder: Path) -> Row:
+    chunk = _chunk(options)
+    if engine == "llama.cpp":
+        return llama_cpp.measure(options.llama_bench, folder / "model.gguf", context, options.tokens, chunk)
+    tokens, expected = torch.load(folder / f"{context}.pt")
+    # The first call of each kernel is untimed: a whole chunk for prefill's, and then one token for decode's.
+    first = min(chunk, context)
+    warmup, calls = _calls(tokens[:, : first + 1], first, chunk), _calls(tokens, context, chunk)
+    seconds, logits = (_time_ours if engine == OURS else _time_xnnpack)(folder / "model.pte", [*warmup, *calls])
+    prefill, decode = seconds[len(warmup) : -options.tokens], seconds[-options.tokens :]
+    error = relative_error(logits.numpy(), expected.numpy())
+    # With int8 activations, one different rounding spreads through the layers as fp16's do.
+    status = verdict(error, options.precision if engine == OURS else "fp16")
+    rates = {"prefill": context / sum(prefill), "decode": options.tokens / sum(decode)}
+    return {"error": error, "status": status, **(rates if status == OK else {})}
 
 
 @torch.no_grad()
@@ -115,6 +126,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--chunk", type=positive, default=512, help="prompt tokens in one call")
     parser.add_argument("--precision", choices=list(results.TOLERANCE), default="fp16", help="of our activations")
     parser.add_argument("--llama-bench", default=shutil.which("llama-bench"), help="from a Vulkan build of llama.cpp")
+    parser.add_argument("--jobs", type=positive, default=machine.cores(), help="conversions side by side")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="for tables, charts and logs")
     return parser.parse_args(arguments)
 
@@ -127,13 +139,20 @@ def main(arguments: list[str] | None = None) -> int:
     (log := options.out / "llm.log").write_text("")
     description = machine.describe() | {"vulkan_device": device.name}
     with tempfile.TemporaryDirectory(prefix="executorch-vulkan-benchmark-") as scratch:
-        for name in options.models:
-            for engine in options.engines:
-                progress(f"{name} on {engine}")
-                found = in_fresh_process(measure, engine, name, options, Path(scratch), log=log)
-                found = [{"status": found.reason}] * len(options.contexts) if isinstance(found, Failure) else found
-                for context, row in zip(options.contexts, found, strict=True):
-                    rows.append({"model": name, "context": context, "engine": engine, **row})
+        jobs = list(product(options.models, options.engines))
+        folders = {job: Path(scratch, "-".join(job)) for job in jobs}
+
+        def convert(job: tuple[str, str]) -> Failure | None:
+            progress(f"converting {' '.join(job)}")
+            return in_fresh_process(prepare, job[1], job[0], options, folders[job], log=log)
+
+        failures = dict(zip(jobs, side_by_side(convert, jobs, options.jobs), strict=True))
+        for name, context, engine in product(options.models, options.contexts, options.engines):
+            progress(f"timing {name} {engine} at {context}")
+            job = name, engine
+            row = failures[job] or in_fresh_process(measure, engine, context, options, folders[job], log=log)
+            row = {"status": row.reason} if isinstance(row, Failure) else row
+            rows.append({"model": name, "context": context, "engine": engine, **row})
         share = in_fresh_process(matrix_vector_share, device.type != "software", Path(scratch), log=log)
     notes = [
         f"Weights are 4 bits in groups of {llm_models.GROUP}. Our activations are {options.precision}. XNNPACK's are "

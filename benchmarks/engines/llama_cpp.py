@@ -66,10 +66,9 @@ def write_model(name: str, path: Path) -> None:
         file.write(bytes(-file.tell() % _ALIGNMENT))
 
 
-def measure(program: str | None, name: str, contexts: list[int], tokens: int, chunk: int, folder: Path) -> list[Row]:
+def measure(program: str | None, path: Path, context: int, tokens: int, chunk: int) -> Row:
     if program is None:
-        return [{"status": "llama-bench was not found"} for _ in contexts]
-    write_model(name, path := folder / "model.gguf")
+        return {"status": "llama-bench was not found"}
     # Unless told, llama.cpp passes over a software driver and quietly runs on the CPU.
     # There its cooperative-matrix shaders take many minutes to compile.
     switches = {"GGML_VK_VISIBLE_DEVICES": "0", "GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
@@ -83,4 +82,4 @@ def measure(program: str | None, name: str, contexts: list[int], tokens: int, ch
             raise RuntimeError("this llama.cpp found no Vulkan device")
         return row["avg_ts"]
 
-    return [{"prefill": rate(size, 0, 0), "decode": rate(0, tokens, size), "status": OK} for size in contexts]
+    return {"prefill": rate(context, 0, 0), "decode": rate(0, tokens, context), "status": OK}

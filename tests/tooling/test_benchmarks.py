@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from benchmarks import results
+from benchmarks import llm, results
 from benchmarks.__main__ import main
 from benchmarks.isolation import Failure, in_fresh_process
 
@@ -48,3 +48,11 @@ def test_each_suite_runs(tmp_path, suite, flags, row_count):
     assert main([suite, *flags.split(), "--calls", "1", "--jobs", "1", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / f"{suite}.json").read_text())["rows"]
     assert [row["status"] for row in rows] == [results.OK] * row_count
+
+
+@pytest.mark.slow
+def test_the_language_model_benchmark_runs(tmp_path):
+    flags = "--models tiny --contexts 12 20 --chunk 16 --tokens 2 --engines executorch-vulkan xnnpack --jobs 1"
+    assert llm.main([*flags.split(), "--out", str(tmp_path)]) == 0
+    rows = json.loads((tmp_path / "llm.json").read_text())["rows"]
+    assert [(row["context"], row["status"]) for row in rows] == [(size, results.OK) for size in (12, 12, 20, 20)]
