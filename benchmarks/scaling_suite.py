@@ -13,7 +13,7 @@ from benchmarks.isolation import Failure, in_fresh_process, progress, side_by_si
 from benchmarks.models import MODELS
 from benchmarks.results import OK, Chart, Results, Row, relative_error, verdict
 from executorch_vulkan import runner
-from executorch_vulkan.cli.output import quiet_imports
+from executorch_vulkan.cli.quiet import quiet_imports
 from executorch_vulkan.cli.targets import device_bytes
 
 SCALED_MODELS = ("mobilenet_v2", "resnet18", "bert")

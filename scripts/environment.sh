@@ -3,6 +3,7 @@
 
 VENV=$ROOT/.venv
 TOOLCHAIN=$ROOT/.toolchain
+ZIG=$ROOT/build/zig
 
 # prepend VARIABLE FOLDER; a nested ./dev adds nothing twice.
 prepend() {
@@ -59,5 +60,5 @@ enter_environment() {
     export PATH=$PATH:$prefix/opt/llvm/bin
   fi
   prepend PATH "$VENV/bin"
-  export VIRTUAL_ENV=$VENV
+  export PATH=$PATH:$ZIG/bin VIRTUAL_ENV=$VENV
 }

@@ -8,7 +8,6 @@ CONDA_PACKAGES="glslang spirv-tools libvulkan-headers libvulkan-loader vulkan-va
 APT_PACKAGES="glslang-tools spirv-tools libvulkan-dev vulkan-validationlayers mesa-vulkan-drivers
   flatbuffers-compiler libflatbuffers-dev clang-format clang-tidy"
 BREW_PACKAGES="glslang spirv-tools vulkan-headers vulkan-loader vulkan-validationlayers molten-vk flatbuffers llvm"
-ZIG=$ROOT/build/zig
 # What the native build reads, and what the editable install records.
 BUILD_INPUTS="pyproject.toml CMakeLists.txt cmake runtime backends/vulkan/program.fbs"
 
@@ -112,13 +111,13 @@ install_clang() {
 install_sweep_tools() {
   [ "${DEV_SKIP_SETUP:-0}" != 1 ] || return 0
   install_clang
-  if has apt-get; then apt_install spirv-cross; else has spirv-cross || brew install spirv-cross; fi
+  if has apt-get; then apt_install spirv-cross; elif has brew; then brew install spirv-cross; fi
+  has spirv-cross || fail "--all translates each shader to Metal: install SPIRV-Cross"
   if has apt-get && [ "$(uname -m)" = x86_64 ]; then apt_install g++-aarch64-linux-gnu qemu-user; fi
   if has_conda_toolchain && [ ! -x "$ZIG/bin/zig" ]; then
     say "Installing zig, which cross-compiles for macOS"
     "$(conda_program)" create --yes --quiet --prefix "$ZIG" --override-channels --channel conda-forge zig
   fi
-  [ ! -x "$ZIG/bin/zig" ] || export PATH=$PATH:$ZIG/bin
 }
 
 # ------------------------------------------------------------------- Python

@@ -4,7 +4,7 @@
 #include <cinttypes>
 
 #include "core/spirv.h"
-#include "core/verifier.h"
+#include "core/tables.h"
 
 namespace executorch_vulkan {
 namespace {

@@ -1,6 +1,6 @@
 #include "core/hazards.h"
 
-#include "core/verifier.h"
+#include "core/tables.h"
 
 namespace executorch_vulkan {
 

@@ -56,6 +56,4 @@ struct Setting {
 // Applies all of the settings or none.
 [[nodiscard]] Error change_process_options(const std::vector<Setting>& settings);
 
-std::vector<std::string> split_text(const std::string& text, char separator);
-
 }  // namespace executorch_vulkan

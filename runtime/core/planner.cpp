@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/fit.h"
-#include "core/verifier.h"
 
 namespace executorch_vulkan {
 namespace {
@@ -38,13 +37,16 @@ class PlanSelector {
   }
 
  private:
-  std::vector<uint32_t> order_alternatives(uint32_t step) const {
+  // An alternative's index, and the guard of the one that it replaces.
+  using Entry = std::pair<uint32_t, int32_t>;
+
+  std::vector<Entry> order_alternatives(uint32_t step) const {
     const auto& alternatives = *plan_.steps()->Get(step)->alternatives();
     const bool is_tuned = preferences_.tuning != nullptr && preferences_.tuning->plan == selection_.plan_index;
-    std::vector<uint32_t> order;
-    const auto append = [&](uint32_t index) {
-      if (index < alternatives.size() && std::find(order.begin(), order.end(), index) == order.end())
-        order.push_back(index);
+    std::vector<Entry> order;
+    const auto append = [&](uint32_t index, int32_t replaced_guard = -1) {
+      const bool is_listed = std::find(order.begin(), order.end(), Entry(index, -1)) != order.end();
+      if (index < alternatives.size() && !is_listed) order.emplace_back(index, replaced_guard);
     };
     for (const std::string& name : preferences_.alternatives) {
       for (uint32_t i = 0; i < alternatives.size(); ++i) {
@@ -53,7 +55,8 @@ class PlanSelector {
     }
     for (uint32_t i = 0; i < alternatives.size(); ++i) {
       if (!suits(alternatives[i]->suits(), device_) && i + 1 < alternatives.size()) continue;
-      if (is_tuned) append(preferences_.tuning->replacement(step, i));
+      const uint32_t replacement = is_tuned ? preferences_.tuning->replacement(step, i) : i;
+      if (replacement != i) append(replacement, alternatives[i]->guard());
       append(i);
     }
     return order;
@@ -63,24 +66,27 @@ class PlanSelector {
     std::vector<Candidate>& candidates = selection_.steps.emplace_back();
     std::string obstacle = "has no alternative for some sizes";
     bool is_covered = false;
-    for (const uint32_t index : order_alternatives(step)) {
+    for (const auto& [index, replaced_guard] : order_alternatives(step)) {
       const format::Alternative& alternative = *plan_.steps()->Get(step)->alternatives()->Get(index);
-      const Interval guard = alternative.guard() < 0 ? Interval{1, 1} : program_.sizes().bounds(alternative.guard());
-      if (guard.low == 0 && guard.high == 0) continue;
+      if (never_holds(alternative.guard()) || never_holds(replaced_guard)) continue;
       std::string found = alternative_obstacle(program_, plan_, alternative, device_, preferences_.failed_pipelines);
       if (!found.empty()) {
         obstacle = std::move(found);
         continue;
       }
-      candidates.push_back({&alternative, index, static_cast<uint32_t>(selection_.dispatches.size())});
+      candidates.push_back({&alternative, index, static_cast<uint32_t>(selection_.dispatches.size()), replaced_guard});
       for (const format::Dispatch* dispatch : *alternative.dispatches()) use(*dispatch);
-      if (guard.low <= 0 && guard.high >= 0) continue;
+      if (may_fail(alternative.guard()) || may_fail(replaced_guard)) continue;
       // A grid's bound can be loose, so one that may be too long keeps later alternatives but is no obstacle.
       if (grids_always_fit(alternative)) return "";
       is_covered = true;
     }
     return is_covered ? "" : obstacle;
   }
+
+  Interval bounds(int32_t guard) const { return guard < 0 ? Interval{1, 1} : program_.sizes().bounds(guard); }
+  bool never_holds(int32_t guard) const { return bounds(guard).low == 0 && bounds(guard).high == 0; }
+  bool may_fail(int32_t guard) const { return bounds(guard).low <= 0 && bounds(guard).high >= 0; }
 
   bool grids_always_fit(const format::Alternative& alternative) const {
     for (const format::Dispatch* dispatch : *alternative.dispatches()) {
@@ -179,10 +185,11 @@ Error select_plan(const Program& program, const DeviceInfo& device, const Prefer
 Error choose(const Selection& selection, const Limits& limits, const std::vector<int64_t>& slots, Choice& choice) {
   choice.alternatives.clear();
   choice.launches.clear();
+  const auto holds = [&](int32_t guard) { return guard < 0 || slots[guard] != 0; };
   for (uint32_t step = 0; step < selection.steps.size(); ++step) {
     for (const Candidate& candidate : selection.steps[step]) {
-      const int32_t guard = candidate.alternative->guard();
-      if ((guard < 0 || slots[guard] != 0) && append_launches(candidate, step, limits, slots, choice.launches)) {
+      if (holds(candidate.alternative->guard()) && holds(candidate.replaced_guard) &&
+          append_launches(candidate, step, limits, slots, choice.launches)) {
         choice.alternatives.push_back(static_cast<uint8_t>(candidate.index));
         break;
       }

@@ -15,6 +15,7 @@ struct Candidate {
   const format::Alternative* alternative;
   uint32_t index;           // in its step
   uint32_t first_dispatch;  // in Selection::dispatches
+  int32_t replaced_guard;   // that of the alternative which a tuning file replaces with this one, or -1
 };
 
 // Everything that some call within the exported bounds can run.

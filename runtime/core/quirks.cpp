@@ -33,7 +33,7 @@ constexpr Quirk kQuirks[] = {
     {"turnip_full_subgroups_crash", [](const DeviceInfo& d) { return d.driver == Driver::Turnip; },
      [](DeviceInfo& d) { d.min_subgroup_size = d.max_subgroup_size = 0; }},
     {"powervr_subgroup_reductions", [](const DeviceInfo& d) { return d.vendor_id == vendor::kImagination; },
-     [](DeviceInfo& d) { d.features &= ~Feature::SubgroupArithmetic; }},
+     [](DeviceInfo& d) { d.features &= ~(Feature::SubgroupArithmetic | Feature::SubgroupShuffle); }},
     {"moltenvk_amd_subgroups",
      [](const DeviceInfo& d) { return d.driver == Driver::MoltenVk && d.vendor_id == vendor::kAmd; },
      [](DeviceInfo& d) { d.features &= ~(Feature::SubgroupArithmetic | Feature::SubgroupShuffle); }},

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/sealed_file.h"
+#include "core/text.h"
 
 namespace executorch_vulkan {
 namespace {

@@ -14,8 +14,8 @@ namespace executorch_vulkan {
 struct ProgramTuning {
   uint64_t checksum = 0;
   uint32_t plan = 0;
-  // (step, default alternative) -> a faster one. It takes only the default's place in the order, so that
-  // alternatives guarded for other sizes, such as a single row, keep theirs.
+  // (step, default alternative) -> a faster one. It runs only at the sizes at which the default would,
+  // so that tuning on one row leaves the kernel for many alone.
   std::map<std::pair<uint32_t, uint32_t>, uint32_t> replacements;
 
   uint32_t replacement(uint32_t step, uint32_t alternative) const {

@@ -2,6 +2,7 @@
 
 #include "core/scalar_types.h"
 #include "core/spirv.h"
+#include "core/tables.h"
 
 namespace executorch_vulkan {
 namespace {
@@ -273,23 +274,5 @@ class Verifier {
 }  // namespace
 
 Error verify_program(const format::Program& program) { return Verifier(program).verify(); }
-
-uint32_t texel_bytes(format::ImageFormat image_format) {
-  switch (image_format) {
-    case format::ImageFormat::Rgba32Float:
-    case format::ImageFormat::Rgba32Uint:
-      return 16;
-    case format::ImageFormat::Rgba16Float:
-    case format::ImageFormat::Rgba16Uint:
-      return 8;
-    case format::ImageFormat::R32Uint:
-      return 4;
-  }
-  return 0;
-}
-
-uint64_t image_bytes(const format::Image& image) {
-  return uint64_t{texel_bytes(image.format())} * image.width() * image.height() * image.depth();
-}
 
 }  // namespace executorch_vulkan

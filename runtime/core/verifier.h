@@ -16,11 +16,4 @@ constexpr uint32_t kMaxPushWords = 32;
 
 [[nodiscard]] Error verify_program(const format::Program& program);
 
-uint32_t texel_bytes(format::ImageFormat image_format);
-uint64_t image_bytes(const format::Image& image);
-
-inline bool writes(const format::Binding& binding) {
-  return (binding.access() & format::Access::Write) != format::Access::NONE;
-}
-
 }  // namespace executorch_vulkan

@@ -1,5 +1,6 @@
 #include "executor/loaded_plan.h"
 
+#include "core/text.h"
 #include "gpu/pipeline_cache.h"
 
 namespace executorch_vulkan {

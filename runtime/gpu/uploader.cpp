@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/verifier.h"
+#include "core/tables.h"
 
 namespace executorch_vulkan {
 namespace {

@@ -13,6 +13,8 @@
 
 namespace nb = nanobind;
 
+#include "core/text.h"
+
 namespace executorch_vulkan {
 namespace {
 

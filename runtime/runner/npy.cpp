@@ -9,6 +9,7 @@
 
 #include "core/options.h"
 #include "core/scalar_types.h"
+#include "core/text.h"
 #include "core/verifier.h"
 
 namespace executorch_vulkan::runner {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
 import torch
@@ -13,7 +14,11 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 __all__ = ["VulkanQuantizer", "get_symmetric_quantization_config"]
 
 aten = torch.ops.aten
-_CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default)
+_TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input, aten.conv_transpose3d.input)
+_CONVOLUTIONS = (
+    *(overload for conv in (aten.conv1d, aten.conv2d, aten.conv3d) for overload in (conv.default, conv.padding)),
+    *_TRANSPOSED,
+)
 _CLAMPS = (aten.relu.default, aten.relu_.default, aten.hardtanh.default, aten.hardtanh_.default, aten.relu6.default)
 
 
@@ -98,7 +103,10 @@ class VulkanQuantizer(Quantizer):
         return not is_taken and (self.filter_fn is None or self.filter_fn(node))
 
     def _annotate(self, node: Node, config: QuantizationConfig) -> None:
-        specs = zip(node.args, (config.input_activation, config.weight, config.bias), strict=False)
+        weight = config.weight
+        if node.target in _TRANSPOSED and weight is not None and weight.ch_axis == 0:
+            weight = dataclasses.replace(weight, ch_axis=1)  # where its output channels are
+        specs = zip(node.args, (config.input_activation, weight, config.bias), strict=False)
         inputs = {source: spec for source, spec in specs if isinstance(source, Node) and spec is not None}
         node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation(inputs, _annotated=True)
         if config.output_activation is not None:

@@ -90,6 +90,15 @@ def test_a_scaled_size_rounds_as_a_double_does():
     check(lambda x: F.interpolate(x, scale_factor=0.7), *calls, dynamic_shapes=sizes, variants=[BUFFERS])
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiasing_ignores_a_scale_that_keeps_the_size(mode):
+    def model(x):
+        return F.interpolate(x, scale_factor=(1.0625, 2.0), mode=mode, antialias=True)
+
+    calls = [(torch.randn(1, 2, height, 5),) for height in (40, 10, 16)]
+    check(model, *calls, dynamic_shapes=[{2: Dim.DYNAMIC(min=4, max=64)}], variants=[BUFFERS])
+
+
 def test_a_constant_zero_keeps_its_sign_as_a_divisor():
     check(lambda x: (torch.full_like(x, -0.0).reciprocal(), x / 0.0), (torch.randn(5),), variants=[BUFFERS])
 

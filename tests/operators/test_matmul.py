@@ -33,7 +33,8 @@ def test_products_of_run_time_operands():
 def test_degenerate_products():
     def products(a, b, nan, whole):
         no_depth, ignored = a[:, :0] @ b[:0], torch.addmm(nan, a, b, beta=0)
-        return a[:, :1] @ b[:1], a @ b[:, :1], a[:1] @ b, no_depth, ignored, whole @ whole.T
+        unused = torch.addmm(b[0], a, b * nan, alpha=0)
+        return a[:, :1] @ b[:1], a @ b[:, :1], a[:1] @ b, no_depth, ignored, unused, whole @ whole.T
 
     whole = torch.randint(-(2**20), 2**20, (3, 5))
     check(products, (torch.randn(5, 6), torch.randn(6, 7), torch.full((7,), torch.nan), whole))

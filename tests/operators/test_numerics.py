@@ -132,6 +132,16 @@ def test_reductions_propagate_nan_and_infinity():
     harness.check_every_alternative(reductions, (x,), variants=[harness.BUFFERS])
 
 
+def test_grid_sampling_clamps_nan():
+    def model(x, grid):
+        flat = (F.grid_sample(x[:, 0], grid[0, ..., :2][:1], "bilinear", p, True) for p in ("border", "reflection"))
+        return *flat, F.grid_sample(x, grid, "bilinear", "border", False)
+
+    grid = torch.rand(1, 2, 3, 5, 3) * 2 - 1
+    grid[0, 0, 0, :3] = grid[0, 0, 0, :3].masked_fill(torch.eye(3, dtype=torch.bool), NAN)
+    harness.check(model, (torch.randn(1, 2, 3, 5, 6), grid), variants=[harness.BUFFERS])
+
+
 def test_norms_and_masks_do_not_overflow_in_fp16():
     def block(x, weight, mask):
         hidden = F.layer_norm(x @ weight, (64,))

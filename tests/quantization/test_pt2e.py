@@ -82,6 +82,8 @@ def test_weight_only_and_dynamic_convolutions(storage):
     cases = [
         (nn.Conv2d(6, 37, 3, padding=1), ours(convolutions=True, weight_bits=4), (1, 6, 5, 7)),
         (nn.Conv1d(37, 6, 3, padding=2), ours(convolutions=True, is_dynamic=True), (2, 37, 9)),
+        (nn.Conv2d(6, 5, 3, padding="same"), ours(convolutions=True), (1, 6, 5, 7)),
+        (nn.ConvTranspose2d(6, 5, 3, stride=2), ours(convolutions=True), (1, 6, 3, 2)),
         (nn.Conv2d(6, 8, 3), xnnpack(is_dynamic=True, is_per_channel=True), (1, 6, 5, 7)),
     ]
     inputs = tuple(torch.randn(shape) for *_, shape in cases)

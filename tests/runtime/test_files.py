@@ -59,7 +59,7 @@ def with_another_device(data):
     return data[: end - 16] + b"0" * 16 + data[end:]
 
 
-def tunable():
+def tunable(slow_when_short=False):
     """Its default does thousands of times the work of "fast", so that the outcome does not depend on the machine."""
     program = programs.Vectors()
     bindings = [read(*program.region(0)), read(*program.region(0)), write(*program.region(1))]
@@ -69,7 +69,9 @@ def tunable():
     short = program.slot("Less", program.length, program.constant(2))
     program.step(
         "double",
-        alternative("short", program.scaled(2), guard=short),
+        alternative(
+            "short", program.compute(slow, bindings, 30_000) if slow_when_short else program.scaled(2), guard=short
+        ),
         alternative("wrong", program.scaled(3), suits=0),
         alternative("fast", program.scaled(2), suits=0),
         alternative("slow", program.compute(slow, bindings, 30_000)),
@@ -89,6 +91,15 @@ def test_tuning_keeps_the_fastest_alternative_that_agrees(tuned):
     assert list(path.parent.iterdir()) == [path]
     method = load(tunable(), tuning_file=path)
     for length, chosen in [(9, "fast"), (1, "short")]:
+        assert method.execute([torch.ones(length)])[0].tolist() == [2] * length
+        assert runtime.last_call().alternatives == [chosen]
+
+
+def test_tuning_at_one_size_leaves_the_kernels_for_others_alone(tmp_path):
+    model, path = tunable(slow_when_short=True), tmp_path / "model.tuning"
+    runner.tune(model, path, [(torch.ones(1),)], repeat=2, validate=False, poison=False, floor=False, plan=None)
+    method = load(model, tuning_file=path)
+    for length, chosen in [(1, "fast"), (9, "slow")]:
         assert method.execute([torch.ones(length)])[0].tolist() == [2] * length
         assert runtime.last_call().alternatives == [chosen]
 

@@ -58,11 +58,17 @@ def _product(op: Builder, a: Value, b: Value, addend: Value | None = None, beta:
     *batch, row, column = map(new_axis, op.shape)
     depth, outer = new_axis(a.shape[-1]), indices(batch)
 
+    def scaled(term: Expr, factor: Any) -> Expr:
+        """As in BLAS, a factor of 0 ignores NaN too."""
+        factor = cast(factor, op.dtype)
+        return factor if isinstance(factor, Const) and factor.value == 0 else term * factor
+
     def epilogue(result: Expr) -> Expr:
-        result, scale = result * cast(alpha, op.dtype), cast(beta, op.dtype)
-        if addend is None or (isinstance(scale, Const) and scale.value == 0):  # beta = 0 ignores NaN too
+        if addend is None:
             return result
-        return result + cast(addend.broadcast_at(*outer, row.index, column.index), op.dtype) * scale
+        return scaled(result, alpha) + scaled(
+            cast(addend.broadcast_at(*outer, row.index, column.index), op.dtype), beta
+        )
 
     left = cast(a.at(*outer, row.index, depth.index), op.dtype)
     right = cast(b.at(*outer, depth.index, column.index), op.dtype)

@@ -23,6 +23,7 @@ class _Sampler:
     mode: int
     padding: int
     align_corners: bool
+    rank: int
 
     def taps(self, coordinate: Expr, size: Index) -> list[tuple[Expr, Expr]]:
         """The pixels along one dimension that contribute, each with its weight."""
@@ -45,7 +46,10 @@ class _Sampler:
             distance = apply("abs", position - edge)
             within_period = distance - apply("floor", distance / (span * 2)) * (span * 2)
             position = apply("minimum", within_period, span * 2 - within_period) + edge
-        return position if self.padding == _ZEROS else clamped(position, 0, extent - 1)
+        if self.padding == _ZEROS:
+            return position
+        # PyTorch's two kernels clamp a NaN to opposite ends.
+        return where(apply("isnan", position), 0 if self.rank == 2 else extent - 1, clamped(position, 0, extent - 1))
 
     def read(self, x: Value, outer: Sequence[Index], pixel: Sequence[Expr]) -> Expr:
         places = list(zip(pixel, x.shape[2:], strict=True))
@@ -57,7 +61,8 @@ class _Sampler:
 
 @lowers("aten.grid_sampler_2d.default", "aten.grid_sampler_3d.default")
 def grid_sample(op: Builder, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    sampler, rank = _Sampler(mode, padding, align_corners), x.rank - 2
+    rank = x.rank - 2
+    sampler = _Sampler(mode, padding, align_corners, rank)
 
     def element(image: Index, channel: Index, *point: Index) -> Expr:
         # The grid lists the innermost dimension first.

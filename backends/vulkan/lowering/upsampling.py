@@ -112,6 +112,8 @@ def _register_antialiased(name: str, radius: int, kernel: Callable[[Expr], Expr]
         for dim in (3, 2):
             if x.shape[dim] != op.shape[dim]:
                 ratio = _ratio(x.shape[dim], op.shape[dim], scales[dim - 2], align_corners)
+                # PyTorch ignores a scale that happens to keep the size. A ratio of 1 filters nothing.
+                ratio = where(cast(equal(x.shape[dim], op.shape[dim]), BOOL), 1, ratio)
                 x = _filter_dimension(op, x, dim, ratio, radius, kernel)
         return op.map(x.at)
 

@@ -9,7 +9,8 @@ import sys
 from collections.abc import Sequence
 
 from executorch_vulkan.cli.errors import FAILURE, CommandError
-from executorch_vulkan.cli.output import Outcome, printable, quiet_imports
+from executorch_vulkan.cli.output import Outcome, printable
+from executorch_vulkan.cli.quiet import quiet_imports
 
 COMMANDS = {
     "export": "lower a saved exported program (.pt2) to a .pte",

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from executorch_vulkan.cli.arguments import add_device, add_model, add_tuning, positive, unsigned
+from executorch_vulkan.cli.files import check_writable, writing
 from executorch_vulkan.cli.jobs import make_job
-from executorch_vulkan.cli.output import Outcome, byte_size, check_writable, counted, step_title, table, writing
+from executorch_vulkan.cli.output import Outcome, byte_size, counted, step_title, table
 from executorch_vulkan.cli.profile import Json, by_module, median_dispatches, perfetto_trace
 from executorch_vulkan.cli.targets import device_bytes, open_target, selected_device
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from executorch_vulkan import runtime
 from executorch_vulkan.cli.arguments import add_device, add_model
-from executorch_vulkan.cli.output import Outcome, byte_size, quiet_imports
+from executorch_vulkan.cli.output import Outcome, byte_size
+from executorch_vulkan.cli.quiet import quiet_imports
 from executorch_vulkan.cli.targets import Target, open_target
 from executorch_vulkan.runner import RunnerError
 

@@ -13,7 +13,8 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch_vulkan import VulkanPartitioner
 from executorch_vulkan.backend.options import Options
 from executorch_vulkan.cli.errors import CommandError, UsageError
-from executorch_vulkan.cli.output import Outcome, byte_size, check_writable, writing
+from executorch_vulkan.cli.files import check_writable, writing
+from executorch_vulkan.cli.output import Outcome, byte_size
 
 _FILTERS = {
     "operator_blocklist": ("OPERATOR", "leave these operators on the CPU, such as aten.sin.default"),

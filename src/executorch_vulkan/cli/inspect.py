@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from executorch_vulkan.cli.description import Json, describe_model
+from executorch_vulkan.cli.files import check_writable, writing
 from executorch_vulkan.cli.html_page import render
-from executorch_vulkan.cli.output import Outcome, byte_size, check_writable, counted, step_title, table, writing
+from executorch_vulkan.cli.output import Outcome, byte_size, counted, step_title, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

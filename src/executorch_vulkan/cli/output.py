@@ -1,14 +1,10 @@
-"""What a command returns, and helpers for its text and its files."""
+"""What a command returns, and helpers for its text."""
 
-import logging
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from executorch_vulkan.cli.errors import SUCCESS, UsageError
+from executorch_vulkan.cli.errors import SUCCESS
 
 
 @dataclass(frozen=True)
@@ -50,30 +46,3 @@ def step_title(step: Mapping[str, Any]) -> str:
     """What a step fused, without namespaces and overloads: "convolution + relu"."""
     names = (operator.split(".")[1] if "." in operator else operator for operator in step["operators"])
     return " + ".join(names) or str(step["name"])
-
-
-def check_writable(path: Path | None) -> None:
-    """Refuse a hopeless destination before the slow work instead of after it."""
-    if path is not None and path.is_dir():
-        raise UsageError(f"cannot write {path}: it is a folder")
-    if path is not None and not path.parent.is_dir():
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-@contextmanager
-def quiet_imports() -> Iterator[None]:
-    """Importing ExecuTorch's exporter warns of torchao's CUDA libraries and of torch's own deprecations."""
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
-        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # raised later, whenever it copies a graph

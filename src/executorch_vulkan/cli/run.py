@@ -9,8 +9,9 @@ import torch
 
 from executorch_vulkan.cli.arguments import add_device, add_model, add_tuning
 from executorch_vulkan.cli.errors import UsageError
+from executorch_vulkan.cli.files import check_writable, writing
 from executorch_vulkan.cli.jobs import make_job
-from executorch_vulkan.cli.output import Outcome, check_writable, table, writing
+from executorch_vulkan.cli.output import Outcome, table
 from executorch_vulkan.cli.targets import open_target, selected_device
 
 

@@ -13,8 +13,8 @@ from executorch.exir import to_edge_transform_and_lower
 from executorch_vulkan import VulkanPartitioner
 from executorch_vulkan.backend.errors import ShaderCompilerError
 from executorch_vulkan.cli.errors import CommandError, UsageError
+from executorch_vulkan.cli.files import writing
 from executorch_vulkan.cli.model_file import read_method
-from executorch_vulkan.cli.output import writing
 from executorch_vulkan.cli.selftest_cases import CASES
 
 # Relative to a value's magnitude plus the tensor's RMS.

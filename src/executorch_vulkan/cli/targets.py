@@ -18,7 +18,8 @@ from typing import Any
 from executorch_vulkan import runner, runtime
 from executorch_vulkan.cli.adb import Phone
 from executorch_vulkan.cli.errors import CommandError, UsageError
-from executorch_vulkan.cli.output import printable, writing
+from executorch_vulkan.cli.files import writing
+from executorch_vulkan.cli.output import printable
 
 PHONE_FOLDER = "/data/local/tmp"  # the one place where adb's user may write and execute
 _EXECUTORCH_CHATTER = re.compile(r"I [\d:.]+ executorch:cpuinfo_utils")  # its search for a phone's fast cores

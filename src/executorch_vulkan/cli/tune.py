@@ -6,8 +6,9 @@ from typing import Any
 
 from executorch_vulkan.cli.arguments import add_device, add_model, positive, tolerance
 from executorch_vulkan.cli.errors import UsageError
+from executorch_vulkan.cli.files import check_writable
 from executorch_vulkan.cli.jobs import make_job
-from executorch_vulkan.cli.output import Outcome, check_writable, counted, table
+from executorch_vulkan.cli.output import Outcome, counted, table
 from executorch_vulkan.cli.targets import open_target
 
 
