@@ -21,6 +21,7 @@ constexpr uint32_t kArm = 0x13b5;
 constexpr uint32_t kSamsung = 0x144d;
 constexpr uint32_t kQualcomm = 0x5143;
 constexpr uint32_t kIntel = 0x8086;
+constexpr uint32_t kMesa = 0x10005;
 }  // namespace vendor
 
 constexpr uint32_t api_version(uint32_t major, uint32_t minor, uint32_t patch = 0) {

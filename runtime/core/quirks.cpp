@@ -37,6 +37,9 @@ constexpr Quirk kQuirks[] = {
     {"moltenvk_amd_subgroups",
      [](const DeviceInfo& d) { return d.driver == Driver::MoltenVk && d.vendor_id == vendor::kAmd; },
      [](DeviceInfo& d) { d.features &= ~(Feature::SubgroupArithmetic | Feature::SubgroupShuffle); }},
+    // Mesa 22.3 accepts the request and ignores it. Up to 25.0, every release reports the driver version 1.
+    {"lavapipe_drops_nans", [](const DeviceInfo& d) { return d.vendor_id == vendor::kMesa && d.driver_version == 1; },
+     [](DeviceInfo& d) { d.features &= ~Feature::PreserveNanInf; }},
     {"moltenvk_image_offsets", [](const DeviceInfo& d) { return d.driver == Driver::MoltenVk; },
      [](DeviceInfo& d) { d.suballocates_images = false; }},
 };
