@@ -19,8 +19,6 @@ def token_calls(*spans):
 
 
 class Positional(Converted):
-    export_strict = True  # as the exporter does; otherwise a cache that two modules hold is lifted twice
-
     def forward(self, tokens, position):
         return self.module(tokens, {"input_pos": position})
 
@@ -36,6 +34,7 @@ def test_export_llama(flags, tmp_path):
     flags += " -kv --use_sdpa_with_kv_cache --max_seq_length 16 --max_context_length 20"
     arguments = export_llama_lib.build_args_parser().parse_args(["-p", str(tmp_path / "params.json"), *flags.split()])
     model = Positional(export_llama_lib._prepare_for_llama_export(LlmConfig.from_args(arguments)).model.eval())
+    model.export_strict = "quantize_kv_cache" in flags  # or a cache that two modules hold is lifted twice
     calls = token_calls((0, 3), (3, 1), (4, 15), (19, 1))
     shapes = {1: Dim("tokens", max=15)}, None
     lowered = harness.check(model, *calls, dynamic_shapes=shapes, variants=[{}], tolerance=1e-3)

@@ -76,5 +76,5 @@ class _Form:
             return self._contents(list(value.items()))
         if dataclasses.is_dataclass(value):
             fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
-            return type(value), self._contents([value.axes, *fields] if isinstance(value, Map) else fields)
+            return type(value).__qualname__, self._contents([value.axes, *fields] if isinstance(value, Map) else fields)
         return repr(value)  # tells 1 from 1.0 and True, and 0.0 from -0.0

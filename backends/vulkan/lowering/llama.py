@@ -69,10 +69,10 @@ def quantized_attention(op: Builder, q: Value, k: Value, v: Value, *rest: Any) -
     parts = ((q, q_zero, q_scale), (k, k_zero, k_scale), (v, v_zero, v_scale))
     if any(value is None for part in parts for value in part):
         raise Unsupported("needs a scale and a zero point for each operand")
-    operands: list[Any] = [_dequantized(*part) for part in parts]
+    q, k, v = (_dequantized(*part) for part in parts)
     if has_heads_first:
-        return _attend(op, *[*map(_heads_first, operands), *settings])
-    return attention(op, *operands, *settings)
+        return _attend(op, _heads_first(q), _heads_first(k), _heads_first(v), *settings)
+    return attention(op, q, k, v, *settings)
 
 
 @lowers("llama.sdpa_with_kv_cache.default")

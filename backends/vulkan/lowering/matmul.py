@@ -66,9 +66,8 @@ def _product(op: Builder, a: Value, b: Value, addend: Value | None = None, beta:
     def epilogue(result: Expr) -> Expr:
         if addend is None:
             return result
-        return scaled(result, alpha) + scaled(
-            cast(addend.broadcast_at(*outer, row.index, column.index), op.dtype), beta
-        )
+        added = cast(addend.broadcast_at(*outer, row.index, column.index), op.dtype)
+        return scaled(result, alpha) + scaled(added, beta)
 
     left = cast(a.at(*outer, row.index, depth.index), op.dtype)
     right = cast(b.at(*outer, depth.index, column.index), op.dtype)
