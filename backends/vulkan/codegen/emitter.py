@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..access import row_folds
 from ..errors import InvalidGraph
 from ..expr import (
     BOOL,
@@ -297,6 +298,8 @@ class Emitter:
         self._variables = outer
 
     def _fold(self, fold: Fold, runs: tuple[Run, ...]) -> list[str]:
+        for inner in row_folds(fold.body, tuple(fold.axes)):  # once, ahead of the loop, as the mean in a variance
+            self.values(inner, *runs)
         start = start_values(fold)
         totals = [[self.variable(SCALAR_TYPES[part.kind], literal(part)) for part in start] for _ in lanes_of(runs)]
         with self.loops(fold.over):
