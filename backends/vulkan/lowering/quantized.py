@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..errors import Unsupported
-from ..expr import FLOAT, INT, Expr, Load, Op, apply, cast, constant, lookup
+from ..expr import FLOAT, INT, Expr, ExprLike, Load, Op, apply, cast, constant, lookup
 from ..index import Index, IndexLike, Shape, as_index, product
 from ..ir import Tensor
 from .builder import Builder
@@ -37,6 +37,11 @@ def _word(name: str, value: int, dtype: torch.dtype) -> Expr:
 def _float_word(name: str, value: float) -> Expr:
     """As bits, which force_fp16 leaves alone."""
     return apply("float_from_bits", _word(name, struct.unpack("<i", struct.pack("<f", value))[0], INT))
+
+
+def quotient(a: ExprLike, b: ExprLike) -> Expr:
+    """Exact, since a symmetric range puts its largest element on a tie, where the scale's last bit decides a step."""
+    return apply("exact_divide", a, b)
 
 
 def block_grid(shape: Shape, block: Sequence[IndexLike]) -> Shape:
@@ -72,7 +77,7 @@ class _Affine:
 
     def inverse_scale_at(self, index: Sequence[Index]) -> Expr:
         if isinstance(self.scale, Value):
-            return 1 / self.scale_at(index)
+            return quotient(1, self.scale_at(index))
         return _float_word("inverse_scale", 1 / _number(self.scale))
 
     def zero_at(self, index: Sequence[Index], dtype: torch.dtype) -> Expr:

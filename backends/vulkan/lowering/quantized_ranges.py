@@ -13,7 +13,7 @@ from ..index import Index, IndexLike
 from .builder import Builder
 from .elementwise import clamped
 from .movement import reshape_index
-from .quantized import block_grid, decomposed, integer_range, require_integers
+from .quantized import block_grid, decomposed, integer_range, quotient, require_integers
 from .registry import lowers
 from .values import Value, View
 
@@ -55,15 +55,15 @@ def _choose(op: Builder, x: Value, block: Sequence[IndexLike], rule: Rule, low: 
 
 def _asymmetric(low: int, high: int, smallest: float) -> Rule:
     def rule(least: Expr, greatest: Expr) -> tuple[Expr, Expr]:
-        scale = apply("maximum", (greatest - least) / (high - low), smallest)
-        return scale, clamped(low - apply("round", least / scale), low, high)
+        scale = apply("maximum", quotient(greatest - least, high - low), smallest)
+        return scale, clamped(low - apply("round", quotient(least, scale)), low, high)
 
     return rule
 
 
 def _symmetric(low: int, high: int, smallest: float, zero: int) -> Rule:
     def rule(least: Expr, greatest: Expr) -> tuple[Expr, Expr]:
-        scale = apply("maximum", -least, greatest) / ((high - low) / 2)
+        scale = quotient(apply("maximum", -least, greatest), (high - low) / 2)
         return apply("maximum", scale, smallest), constant(zero, FLOAT)
 
     return rule
@@ -94,8 +94,8 @@ def choose_asymmetric_per_token(op: Builder, x: Value, _dtype: Any) -> list[Valu
     low, high = -128, 127
 
     def rule(least: Expr, greatest: Expr) -> tuple[Expr, Expr]:
-        scale = apply("maximum", (greatest - least) / (high - low), torch.finfo(FLOAT).eps)
-        bottom, top = least / scale, greatest / scale
+        scale = apply("maximum", quotient(greatest - least, high - low), torch.finfo(FLOAT).eps)
+        bottom, top = quotient(least, scale), quotient(greatest, scale)
         zero = where((bottom + low) + (top + high) > 0, low - bottom, high - top)
         return scale, apply("round", clamped(zero, low, high))
 
@@ -120,7 +120,7 @@ def choose_affine(
     middle = int((low + high + 1) / 2)
 
     def unclipped(least: Expr, greatest: Expr) -> tuple[Expr, Expr]:
-        below, above = least / low, greatest / high
+        below, above = quotient(least, low), quotient(greatest, high)
         return apply("maximum", where(below > above, below, above), least_scale), constant(middle, FLOAT)
 
     rules = {
