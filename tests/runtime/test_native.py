@@ -76,5 +76,8 @@ def test_the_fuzzer_finds_nothing(tmp_path):
         (tmp_path / f"seed{index}").write_bytes(program.assemble()[HEADER_BYTES:])
     seconds = os.environ.get("FUZZ_SECONDS")
     length = "-runs=100000" if seconds is None else f"-max_total_time={seconds}"
-    run([folder / "fuzz_program", "-seed=1", length, "-timeout=20", f"-artifact_prefix={folder}/", tmp_path])
+    # libFuzzer's own check of memory counts the peak of the process that started it, so the sanitizer keeps the limit.
+    limits = ["-timeout=20", "-rss_limit_mb=0", "-malloc_limit_mb=2048"]
+    environment = {**os.environ, "ASAN_OPTIONS": "hard_rss_limit_mb=2048"}
+    run([folder / "fuzz_program", "-seed=1", length, *limits, f"-artifact_prefix={folder}/", tmp_path], env=environment)
     assert len(list(tmp_path.iterdir())) > 100, "it found few new paths, so the seeds cannot be valid"
