@@ -92,7 +92,8 @@ def test_masks_while_decoding(keys, size, storage):
 
 @pytest.mark.parametrize(("size", "width"), [(1, 1), (64, 64), pytest.param(180, 192, marks=pytest.mark.slow)])
 def test_head_sizes(size, width):
-    check(sdpa, qkv(21, 70, size, width=width), runs=[TILED, ROWS], variants=[BUFFERS])
+    tiled = {**TILED, "floor": False}  # these tiles need more shared memory than the floor has
+    check(sdpa, qkv(21, 70, size, width=width), runs=[tiled, ROWS], variants=[BUFFERS])
 
 
 def test_the_largest_head_that_tiles_hold_is_offered_to_desktops():
