@@ -37,7 +37,10 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--seconds", type=float, default=5, help="fewer calls past this long (default: %(default)s)")
     parser.add_argument("--jobs", type=positive, default=machine.cores(), help="conversions side by side")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if options.out.is_file():
+        parser.error(f"--out takes a folder, and {options.out} is a file")
+    return options
 
 
 def main(arguments: list[str] | None = None) -> int:

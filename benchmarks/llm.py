@@ -22,6 +22,7 @@ COLUMNS = {
     **{name: name for name in ("model", "context", "engine")},
     **{"prefill": "prefill, tokens/s", "decode": "decode, tokens/s", "error": "error", "status": "status"},
 }
+_PROFILED_CALLS = 7  # of which the fastest counts
 Call = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -98,10 +99,10 @@ def matrix_vector_share(large: bool, folder: Path) -> str:
 
     def gigabytes_a_second(module: torch.nn.Module, x: torch.Tensor, moved: int) -> float:
         vulkan.prepare(module, (x,), "fp32", folder)
-        result = runner.run(folder / "model.pte", [(x,)], warmup=2, repeat=1, profile=True)
+        result = runner.run(folder / "model.pte", [(x,)] * _PROFILED_CALLS, profile=True)
         if (status := verdict(relative_error(result.outputs[0][0].numpy(), module(x).numpy()), "fp32")) != OK:
             raise RuntimeError(status)
-        return moved / sum(dispatch.duration_us for dispatch in result.delegate_calls[0][0].times) / 1e3
+        return moved / min(sum(time.duration_us for time in call.times) for (call,) in result.delegate_calls) / 1e3
 
     rows, width = (49152, 8192) if large else (2048, 2048)
     layer = torch.nn.Linear(width, rows, bias=False, device="meta")
