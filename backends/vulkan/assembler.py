@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +23,7 @@ from .passes.binding import Binding, bind, exceeds_floor
 from .passes.schedule import Waves, lifetimes
 from .resources import Resources
 from .sizes import SizeProgram
+from .targets import Target
 from .weights import Weights
 
 Json = dict[str, Any]
@@ -47,27 +49,32 @@ class Assembler:
     def add_plan(
         self,
         name: str,
-        suits: Sequence[str],
+        storage: str,
+        targets: tuple[Target, ...],
         graph: Graph,
         waves: Waves,
         layouts: dict[Tensor, Layout],
         owners: Mapping[Tensor, Tensor],
     ) -> None:
-        context = Context(self._options, layouts)
+        context = Context(self._options, layouts, targets, storage)
         kernels = RepeatedKernels(context)
         spans, last_wave = lifetimes(graph, waves, owners), max(len(waves) - 1, 0)
         steps: list[tuple[Node, list[Alternative]]] = []
         constants: dict[Tensor, None] = {}
         step_spans: dict[Tensor, tuple[int, int]] = {}
+        preparations: dict[Tensor, Dispatch] = {}
         for number, wave in enumerate(waves):
             for node in wave:
                 *better, last = kernels.alternatives(node)
                 # What only another plan's devices would run is dead weight in this one.
-                kept = [choice for choice in better if not choice.suits or set(choice.suits) & set(suits)]
+                kept = [choice for choice in better if not choice.suits or set(choice.suits) & set(targets)]
                 steps.append((node, [*kept, last]))
                 for tensor in (t for choice in steps[-1][1] for d in choice.dispatches for t in d.shader.accessors):
                     if tensor.is_constant:
                         constants[tensor] = None
+                    elif tensor in context.derivations:
+                        (preparations[tensor],) = kernels.alternatives(context.derivations[tensor])[-1].dispatches
+                        constants.update(dict.fromkeys(context.derivations[tensor].inputs))
                     elif tensor is context.status:
                         spans[tensor] = (0, last_wave)
                     elif tensor not in (*node.inputs, *node.outputs):
@@ -83,6 +90,8 @@ class Assembler:
             resources.add_scratch(step_spans, ())
             resources.add_states(graph.states)
             resources.add_constants(constants)
+            for tensor, dispatch in preparations.items():
+                resources.add_derived(tensor, self._derived_key(dispatch.shader, layouts))
             resources.places.update({tensor: resources.places[owner] for tensor, owner in owners.items()})
             return resources
 
@@ -103,19 +112,38 @@ class Assembler:
         self._plans.append(
             {
                 "name": name,
-                "suits": _flags(suits),
+                **self._suits(targets),
                 "buffers": resources.buffers,
                 "images": resources.images,
                 "inputs": [location(argument.value) for argument in graph.inputs],
                 "outputs": [location(argument.value) for argument in graph.outputs],
                 **({"status": location(context.status), "faults": context.faults} if context.status in spans else {}),
-                "steps": [self._step(node, choices, resources, layouts) for node, choices in steps],
+                "steps": [self._step(node, choices, preparations, resources, layouts) for node, choices in steps],
                 "tensors": _tensor_table(graph, resources, layouts),
             }
         )
 
+    def _suits(self, targets: Collection[Target]) -> Json:
+        included = self._options.chosen_targets
+        return {
+            "suits": _flags(sorted({target.device_class for target in targets})),
+            "targets": sum(1 << bit for bit, target in enumerate(included) if target in targets),
+        }
+
+    def _derived_key(self, shader: Shader, layouts: Mapping[Tensor, Layout]) -> str:
+        """Equal for two constants that the same code computes from the same bytes."""
+        code = shader.hooks({tensor: (number, None) for number, tensor in enumerate(shader.accessors)}, 0)
+        forms = [(tensor.shape, layouts[tensor]) for tensor in shader.accessors]
+        sources = [self.weights.digest(tensor, layouts[tensor]) for tensor in shader.accessors if tensor.is_constant]
+        return hashlib.sha256(repr((shader.file, shader.defines, code, forms, sources)).encode()).hexdigest()[:32]
+
     def _step(
-        self, node: Node, choices: list[Alternative], resources: Resources, layouts: Mapping[Tensor, Layout]
+        self,
+        node: Node,
+        choices: list[Alternative],
+        preparations: Mapping[Tensor, Dispatch],
+        resources: Resources,
+        layouts: Mapping[Tensor, Layout],
     ) -> Json:
         origin = node.origin
         return {
@@ -125,9 +153,15 @@ class Assembler:
                     "name": choice.name,
                     "features": _flags(choice.features),
                     **({"matrix_shape": choice.matrix_shape} if choice.matrix_shape else {}),
-                    "suits": _flags(choice.suits),
+                    **self._suits(choice.suits),
+                    **({"configuration": choice.configuration} if choice.configuration else {}),
                     "guard": -1 if choice.guard == 1 else self._sizes.slot(choice.guard),
                     "dispatches": [self._dispatch(dispatch, resources, layouts) for dispatch in choice.dispatches],
+                    "preparation": [
+                        self._dispatch(preparations[tensor], resources, layouts)
+                        for tensor in dict.fromkeys(t for d in choice.dispatches for t in d.shader.accessors)
+                        if tensor in preparations
+                    ],
                 }
                 for choice in choices
             ],
@@ -195,6 +229,7 @@ class Assembler:
             ],
             "pipelines": [json.loads(pipeline) for pipeline in self._pipelines],
             "plans": self._plans,
+            "targets": [target.name for target in self._options.chosen_targets],
             **({"state_key": "shared"} if self._options.share_state else {}),
             "warm_up": self._options.warmup_execute_after_compile,
         }

@@ -12,7 +12,6 @@ from torch.export import ExportedProgram
 
 from .assembler import Assembler
 from .ir import Graph
-from .kernels.base import DESKTOP, EVERY_CLASS, MOBILE_BUFFER, MOBILE_TEXTURE, SOFTWARE
 from .lowering.program import lower_program
 from .options import Options
 from .passes.attention import fuse_attention
@@ -27,6 +26,7 @@ from .passes.splits import group_splits
 from .passes.verify import verify
 from .rewrites import rewrite
 from .serialize import serialize
+from .targets import Target
 
 OPTIONS_KEY = "options"
 
@@ -62,24 +62,25 @@ def optimized_graph(program: ExportedProgram, options: Options) -> Graph:
     return graph
 
 
+def _targets_by_storage(options: Options) -> dict[str, tuple[Target, ...]]:
+    """Buffers first: a device with no plan of its own takes the first that fits."""
+    groups: dict[str, tuple[Target, ...]] = {}
+    for target in options.chosen_targets:
+        storage = options.storage_type_override or target.storage
+        groups[storage] = (*groups.get(storage, ()), target)
+    return dict(sorted(groups.items()))
+
+
 def assemble(graph: Graph, options: Options) -> PreprocessResult:
-    forced = options.storage_type_override
-    storages = (
-        {forced: EVERY_CLASS}
-        if forced
-        else {"buffer": (DESKTOP, MOBILE_BUFFER, SOFTWARE), "texture_2d": (MOBILE_TEXTURE,)}
-    )
     assembler, handles = Assembler(graph, options), {}
-    for storage, suits in storages.items():
+    for storage, targets in _targets_by_storage(options).items():
         planned = copy.copy(graph)
         planned.states = dict(graph.states)
         layouts = _run(assign_representations, planned, options, storage)
-        if not forced and storage != "buffer" and all(layout.is_buffer for layout in layouts.values()):
-            continue
         owners = _run(update_in_place, planned, layouts)
         _run(group_splits, planned, layouts, owners)
         waves = _run(schedule, planned, layouts, owners)
-        assembler.add_plan(storage, suits, planned, waves, layouts, owners)
+        assembler.add_plan(storage, storage, targets, planned, waves, layouts, owners)
         handles.update(
             {node.origin.name: node.origin.debug_handles for node in planned.nodes if node.origin.debug_handles}
         )

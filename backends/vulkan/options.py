@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .targets import TARGETS, Target
+
 STORAGES = ("buffer", "texture_2d", "texture_3d")
 PACKINGS = ("width_packed", "height_packed", "channels_packed")
 # The least that Vulkan guarantees.
@@ -70,6 +72,17 @@ def _choice(choices: tuple[str, ...]) -> Callable[[str, Any], str | None]:
     return parse
 
 
+def _target_names(name: str, value: Any) -> tuple[str, ...]:
+    known = [target.name for target in TARGETS]
+    names = _texts(name, value)
+    if not names:
+        raise ValueError(f"option {name!r} takes at least one of {', '.join(known)}")
+    for word in names:
+        if word not in known:
+            raise ValueError(f"option {name!r} has no value {word!r}; did you mean {_nearest(word, known)!r}?")
+    return names
+
+
 def _option(default: Any, parse: Callable[[str, Any], Any], text: str) -> Any:
     return field(default=default, metadata={"parse": parse, "help": text})
 
@@ -78,6 +91,7 @@ def _option(default: Any, parse: Callable[[str, Any], Any], text: str) -> Any:
 class Options:
     force_fp16: bool = _option(False, _flag, "store weights and activations in fp16; sums accumulate in fp32")
     fp32_modules: tuple[str, ...] = _option((), _texts, "paths of modules that force_fp16 leaves in fp32")
+    targets: tuple[str, ...] = _option((), _target_names, "the GPU families to include kernels for (default: all)")
     storage_type_override: str | None = _option(
         None, _choice(STORAGES), "buffer, texture_2d or texture_3d: use this storage wherever a tensor fits it"
     )
@@ -125,6 +139,10 @@ class Options:
     @classmethod
     def from_bytes(cls, data: bytes) -> Options:
         return cls.parse(json.loads(data))
+
+    @property
+    def chosen_targets(self) -> tuple[Target, ...]:
+        return tuple(target for target in TARGETS if not self.targets or target.name in self.targets)
 
     def is_half(self, module: str) -> bool:
         """Whether force_fp16 applies to the module with this path."""

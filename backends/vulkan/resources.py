@@ -46,6 +46,13 @@ class Resources:
         for image in share_images({tensor: self._layouts[tensor] for tensor in spans if tensor not in sizes}, spans):
             self.places.update(dict.fromkeys(image.tensors, self._add_image(image.layout, image.extents)))
 
+    def add_derived(self, tensor: Tensor, key: str) -> None:
+        layout, size = self._layouts[tensor], self._size(tensor)
+        if layout.is_buffer:
+            self.places[tensor] = Place(self._add_buffer("Derived", size, name=key), 0, size)
+        else:
+            self.places[tensor] = self._add_image(layout, layout.image_extents(tensor.shape), derived_key=key)
+
     def add_states(self, states: Iterable[Tensor]) -> None:
         for state in states:
             layout, size = self._layouts[state], self._size(state)

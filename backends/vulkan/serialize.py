@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from executorch.exir._serialize._flatbuffer import _run_flatc
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"VKAT"
 _HEADER = struct.Struct("<4sIQQQ")
 _SCHEMA = str(Path(__file__).with_name("program.fbs"))

@@ -21,6 +21,10 @@ def packed_bytes(tensor: Tensor, layout: Layout) -> bytes:
         return layout.pack(tensor.data()).numpy().tobytes()
 
 
+def _key(data: bytes) -> str:
+    return f"vulkan_{hashlib.sha256(data).hexdigest()[:32]}"
+
+
 class Weights:
     def __init__(self, file_bytes: int | None) -> None:
         self.store = NamedDataStore()
@@ -30,7 +34,7 @@ class Weights:
 
     def add(self, data: bytes) -> dict[str, Any]:
         """The schema's Data."""
-        key = f"vulkan_{hashlib.sha256(data).hexdigest()[:32]}"
+        key = _key(data)
         if self.file_bytes is not None and len(data) > self.file_bytes:
             raise ValueError(
                 f"a constant of {len(data)} bytes exceeds external_constants_max_data_bytes={self.file_bytes}"
@@ -44,6 +48,11 @@ class Weights:
         if key not in self._tensors:
             self._tensors[key] = self.add(packed_bytes(tensor, layout))
         return self._tensors[key]
+
+    def digest(self, tensor: Tensor, layout: Layout) -> str:
+        """Names a constant's bytes, without storing them."""
+        stored = self._tensors.get((tensor, layout.order, layout.dtype, layout.padded))
+        return stored["key"] if stored else _key(packed_bytes(tensor, layout))
 
     def finish(self) -> Any:
         """With a file size, each constant goes to the first external file with room for it."""

@@ -7,17 +7,18 @@ size share a pipeline. No name from the model ever reaches the text.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 
-from ..expr import FLOAT
-from ..index import Axis, Index, IndexLike, as_index
-from ..ir import Origin, Tensor
-from ..layout import Layout
+from ..expr import FLOAT, Expr
+from ..index import Axis, Index, IndexLike, as_index, axes_of, indices
+from ..ir import Map, Origin, Tensor
+from ..layout import Layout, padded_layout
 from ..options import Options
+from ..targets import TARGETS, Target
 from .accessors import Accessor
 from .emitter import Emitter
 
@@ -32,6 +33,9 @@ class Context:
 
     options: Options
     layouts: dict[Tensor, Layout]
+    targets: tuple[Target, ...] = TARGETS
+    storage: str = "buffer"
+    derivations: dict[Tensor, Map] = field(default_factory=dict)  # how each derived constant is computed at load
     faults: list[str] = field(default_factory=list)
     status: Tensor = field(default_factory=lambda: Tensor("status", (), torch.int32))
 
@@ -42,6 +46,25 @@ class Context:
         """A row-major buffer that lives for one step."""
         tensor = Tensor("scratch", tuple(map(as_index, shape)), dtype)
         self.layouts[tensor] = Layout("buffer", tuple(range(len(shape))), dtype)
+        return tensor
+
+    def texel_layout(self, shape: Sequence[IndexLike], dtype: torch.dtype) -> Layout | None:
+        """Row-major, in the plan's storage if the shape fits that, else in a buffer if it fits one."""
+        sizes = tuple(map(as_index, shape))
+        order = range(len(sizes))
+        fitting = (padded_layout(sizes, dtype, order, storage, self.options) for storage in (self.storage, "buffer"))
+        return next((layout for layout in fitting if layout is not None), None)
+
+    def derive(self, shape: Sequence[IndexLike], layout: Layout, element: Callable[..., Expr]) -> Tensor:
+        """A constant that the device computes from other constants while loading, so that the file need not hold it."""
+        sizes = tuple(map(as_index, shape))
+        value = element(*indices(axes_of(sizes)))
+        for tensor, derivation in self.derivations.items():
+            if derivation.value is value and tensor.shape == sizes and self.layouts[tensor] == layout:
+                return tensor
+        tensor = Tensor("derived", sizes, FLOAT)
+        self.layouts[tensor] = layout
+        self.derivations[tensor] = Map(Origin("preparation"), tensor, value)
         return tensor
 
 

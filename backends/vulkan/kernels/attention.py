@@ -12,9 +12,9 @@ from ..codegen.shader import Context, Shader
 from ..expr import Load
 from ..index import Index, ceil_div, extents, indices, new_axis, product
 from ..ir import Call, Store
+from ..targets import DESKTOPS
 from .attention_call import ALWAYS, MASKED, NEVER, Attention, group_heads, is_hidden
 from .base import (
-    DESKTOP,
     MATRIX_SHAPES,
     Alternative,
     Counter,
@@ -140,7 +140,7 @@ class _Kernels:
             shader.define(LANES=lanes, ROWS_EACH=each)
             tiles = self._tiles(threads // lanes * each)
             dispatch = Dispatch(shader, tiles, threads, shared_bytes=shared_bytes(*shape), flops=self._flops)
-            yield Alternative("attention_tiled", [dispatch], (DESKTOP,))
+            yield Alternative("attention_tiled", [dispatch], DESKTOPS)
 
     def on_matrices(self) -> Iterator[Alternative]:
         options, layouts = self._context.options, self._context.layouts

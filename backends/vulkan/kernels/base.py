@@ -12,13 +12,11 @@ from ..codegen.shader import Shader
 from ..expr import FLOAT, Const, Expr
 from ..index import Axis, Index, IndexLike, Shape, as_index, ceil_div, extents, minimum, new_axis, product, unflatten
 from ..ir import Call, Tensor
+from ..targets import DESKTOPS, TARGETS, Target
 from ..term import substitute
 
-# The schema's DeviceClass.
-DESKTOP, MOBILE_TEXTURE, MOBILE_BUFFER, SOFTWARE = "Desktop", "MobileTexture", "MobileBuffer", "Software"
-EVERY_CLASS = (DESKTOP, MOBILE_TEXTURE, MOBILE_BUFFER, SOFTWARE)
 # The side of square cooperative matrices, the subgroup size that goes with it, and who takes it by default.
-MATRIX_SHAPES = ((16, 32, (DESKTOP,)), (8, 8, ()))
+MATRIX_SHAPES = ((16, 32, DESKTOPS), (8, 8, ()))
 _MOST_WORKGROUPS = 65535  # along one axis of a grid
 _GRID_ROW = 4096  # as in workgroup_index()
 
@@ -44,10 +42,11 @@ class Dispatch:
 class Alternative:
     name: str
     dispatches: Sequence[Dispatch]
-    suits: tuple[str, ...] = EVERY_CLASS  # empty: only a tuning file or a test selects it
+    suits: tuple[Target, ...] = TARGETS  # empty: only a tuning file or a test selects it
     features: tuple[str, ...] = ()
     matrix_shape: tuple[int, ...] = ()
     guard: Index = field(default_factory=lambda: as_index(1))
+    configuration: str = ""
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,10 @@ from ..codegen.shader import Context, Shader
 from ..expr import FLOAT, Choose, Expr, Load, Op, apply, dequantized
 from ..index import Axis, Index, as_index, ceil_div, indices, minimum, new_axis
 from ..ir import Call, Store
+from ..targets import ADRENO_6XX, ADRENO_7XX, DESKTOPS, MALI, SOFTWARE, TARGETS, Target
 from ..term import substitute
 from .base import (
-    DESKTOP,
-    EVERY_CLASS,
     MATRIX_SHAPES,
-    MOBILE_BUFFER,
-    MOBILE_TEXTURE,
-    SOFTWARE,
     Alternative,
     Counter,
     Dispatch,
@@ -35,7 +31,7 @@ from .base import (
 from .contraction_tiles import FP32, MATRIX, Family, Tiling, ranked_tilings
 from .integer_product import integer_alternatives
 
-_PHONES = (MOBILE_TEXTURE, MOBILE_BUFFER)
+_PHONES = (ADRENO_6XX, ADRENO_7XX, MALI)
 _MOST_VECTOR_ROWS = 8
 _FEW_ROWS = 96
 _WIDE_THREADS = 512
@@ -66,7 +62,7 @@ def contraction_alternatives(node: Call, context: Context) -> list[Alternative]:
     found = []
     if rows.low <= 1:
         if product.is_long_and_narrow:
-            found.append(replace(product.vector("gemv_wide", 1, rows <= 1, _WIDE_THREADS), suits=(DESKTOP,)))
+            found.append(replace(product.vector("gemv_wide", 1, rows <= 1, _WIDE_THREADS), suits=DESKTOPS))
         found.append(product.vector("gemv", 1, rows <= 1))
     if rows.high > 1 and rows.low <= _MOST_VECTOR_ROWS:
         found.append(product.vector("gemv_rows", 4, rows <= _MOST_VECTOR_ROWS))
@@ -83,7 +79,7 @@ def contraction_alternatives(node: Call, context: Context) -> list[Alternative]:
             found.append(replace(product.registers("gemm_registers_fp16", _PHONES, half=True), features=("Float16",)))
         tile = (7, 4, 8) if product.flops >= _FEWEST_WIDE_TILE_FLOPS and rows.static is not None else (4, 2, 16)
         found.append(product.registers("gemm_shared_weights", (SOFTWARE,), *tile, shared_columns=True))
-    return [*found, product.registers("gemm_registers", EVERY_CLASS, min(rows.high, 4))]
+    return [*found, product.registers("gemm_registers", TARGETS, min(rows.high, 4))]
 
 
 class _Product:
@@ -115,7 +111,7 @@ class _Product:
     def registers(
         self,
         name: str,
-        suits: tuple[str, ...],
+        suits: tuple[Target, ...],
         rows: int = 4,
         columns: int = 2,
         threads: int = 64,
@@ -170,7 +166,7 @@ class _Product:
             tile, (shader, workgroups, combine) = tiling.tile, self._staged("gemm_shared.comp", tiling, half=False)
             shared = 4 * tile.depth * (tile.rows + tile.columns)
             dispatch = Dispatch(shader, workgroups, tile.grid_rows * tile.grid_columns, (), shared, flops=self.flops)
-            name, suits = f"gemm_shared_{tiling.name}", () if found else (DESKTOP,)
+            name, suits = f"gemm_shared_{tiling.name}", () if found else DESKTOPS
             found.append(Alternative(name, [dispatch, *combine], suits, guard=self.guard))
         return found
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ..codegen.shader import Context, Shader
 from ..index import Axis, ceil_div, extents, product
 from ..ir import Call
-from .base import DESKTOP, EVERY_CLASS, Alternative, Counter, Dispatch, load_hook, store_hook
+from ..targets import DESKTOPS, TARGETS, Target
+from .base import Alternative, Counter, Dispatch, load_hook, store_hook
 
 _THREADS = 64
 _BUSY_TEXELS = 1 << 17  # with fewer outputs, wide tiles leave a large GPU idle
@@ -30,7 +31,7 @@ def depthwise_alternatives(node: Call, context: Context) -> list[Alternative]:
     tap_row, tap, column = Counter.of(loops.window[:-1]), Counter.of(loops.window[-1:]), Counter.of([loops.column])
     flops = 2 * node.output.numel * product(extents(loops.window)).high
 
-    def tiled(tile: int, suits: tuple[str, ...]) -> Alternative:
+    def tiled(tile: int, suits: tuple[Target, ...]) -> Alternative:
         shader = Shader("depthwise.comp", context, node.origin)
         source, weight = node.operands["input"].value, node.operands["weight"].value
         load_hook(shader, "load_input", source, line=line, tap_row=tap_row, column=column, channel=channel)
@@ -44,4 +45,4 @@ def depthwise_alternatives(node: Call, context: Context) -> list[Alternative]:
         )
 
     is_small = node.output.numel < 4 * _BUSY_TEXELS
-    return [tiled(1, (DESKTOP,) if is_small else ()), tiled(4, EVERY_CLASS)]
+    return [tiled(1, DESKTOPS if is_small else ()), tiled(4, TARGETS)]

@@ -13,10 +13,9 @@ from ..codegen.shader import Context, Shader
 from ..expr import INT, Choose, Const, Expr, Load, Op, cast, constant, dequantized, dtype_name, without_casts
 from ..index import Axis, Index, Quotient, as_index, ceil_div, new_axis
 from ..ir import Call
+from ..targets import ADRENO_6XX, ADRENO_7XX, MALI
 from ..term import substitute
 from .base import (
-    MOBILE_BUFFER,
-    MOBILE_TEXTURE,
     Alternative,
     Counter,
     Dispatch,
@@ -104,7 +103,7 @@ def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
     flops = 8 * node.output.numel * (tap.count * texel.count).high
     dispatch = Dispatch(shader, ceil_div(tiles, _THREADS), _THREADS, flops=flops)
     # Like the float kernel with a tile of registers, it leaves a large GPU idle; there a tuning file may choose it.
-    return [Alternative("gemm_integer", [dispatch], (MOBILE_TEXTURE, MOBILE_BUFFER), ("IntegerDot",))]
+    return [Alternative("gemm_integer", [dispatch], (ADRENO_6XX, ADRENO_7XX, MALI), ("IntegerDot",))]
 
 
 def _bytes_hook(shader: Shader, load: Load, inside: Index, **counters: Counter) -> None:

@@ -15,8 +15,9 @@ from ..codegen.shader import Context, Shader
 from ..expr import BOOL, FLOAT, INT, LONG, Expr, Fold, Load, Slot, cast
 from ..index import Axis, ceil_div, extents, flatten, indices, product
 from ..ir import Map
+from ..targets import DESKTOPS, SOFTWARE
 from ..term import Term, replace
-from .base import DESKTOP, SOFTWARE, Alternative, Counter, Dispatch, bind, first_element, power_of_two_above
+from .base import Alternative, Counter, Dispatch, bind, first_element, power_of_two_above
 from .movement import axes_in_memory
 
 _THREADS = 128
@@ -24,7 +25,7 @@ _SHORTEST_FOLD = 32  # below this, a loop in each invocation is quicker than a t
 _BUSY_THREADS = 1 << 16  # about what a large GPU holds; more rows than this need no teams
 _FEWEST_ROWS = 256  # with fewer, as in decoding, a whole workgroup for each row is quickest
 _LONGEST_SERIAL_ROW = 4096  # steps; a software driver's barriers cost more than a row this long
-_SUBGROUPS = ((32, (DESKTOP,)), (8, ()))  # sizes with a shuffle kernel, and the devices that take it by default
+_SUBGROUPS = ((32, DESKTOPS), (8, ()))  # sizes with a shuffle kernel, and the devices that take it by default
 
 _TO_WORDS = {FLOAT: ["floatBitsToUint({})"], INT: ["uint({})"], BOOL: ["uint({})"], LONG: ["{}.x", "{}.y"]}
 _FROM_WORDS = {FLOAT: "uintBitsToFloat({})", INT: "int({})", BOOL: "bool({})", LONG: "uvec2({}, {})"}
@@ -77,7 +78,7 @@ def reduce_alternatives(node: Map, context: Context) -> list[Alternative]:
 
     found = []
     if along_memory and steps > _THREADS // 2 and row.count.low < _FEWEST_ROWS:
-        found.append(Alternative("reduce_wide", dispatch(_THREADS), (DESKTOP,), guard=row.count < _FEWEST_ROWS))
+        found.append(Alternative("reduce_wide", dispatch(_THREADS), DESKTOPS, guard=row.count < _FEWEST_ROWS))
     if team > 1 and along_memory and steps <= _LONGEST_SERIAL_ROW // 8:
         for size, suits in _SUBGROUPS:
             found.append(

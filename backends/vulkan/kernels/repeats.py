@@ -7,9 +7,10 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from ..codegen.shader import Context
+from ..expr import Load
 from ..index import Axis
 from ..ir import Map, Node, Origin, Tensor
-from ..term import Term
+from ..term import Term, replace
 from . import alternatives
 from .base import Alternative
 
@@ -33,13 +34,26 @@ class RepeatedKernels:
     def _moved(self, choices: list[Alternative], tensors: dict[Tensor, Tensor]) -> list[Alternative]:
         for tensor in (t for choice in choices for dispatch in choice.dispatches for t in dispatch.shader.accessors):
             if tensor not in tensors:
-                tensors[tensor] = self._context.scratch(tensor.shape, tensor.dtype)
+                tensors[tensor] = self._created_again(tensor, tensors)
         return [
             dataclasses.replace(
                 choice, dispatches=[dataclasses.replace(d, shader=d.shader.on(tensors)) for d in choice.dispatches]
             )
             for choice in choices
         ]
+
+    def _created_again(self, tensor: Tensor, tensors: Mapping[Tensor, Tensor]) -> Tensor:
+        """This layer's own version of a tensor that a kernel created: a derived constant, or scratch."""
+        context = self._context
+        derivation = context.derivations.get(tensor)
+        if derivation is None:
+            scratch = tensor.like("again")
+            context.layouts[scratch] = context.layouts[tensor]
+            return scratch
+        value = replace(
+            derivation.value, lambda part: Load(tensors[part.tensor], part.index) if isinstance(part, Load) else None
+        )
+        return context.derive(tensor.shape, context.layouts[tensor], lambda *_: value)
 
 
 class _Form:

@@ -1,0 +1,194 @@
+"""The GPU families that kernels are chosen for: a row of data for each.
+
+Where a figure comes from:
+  lab       what Mesa's compiler for that GPU reports, as `./dev lab` prints it
+  limits    the Vulkan limits that the family's drivers report
+  estimate  a round figure for a typical member; it only ranks configurations, and a tuning overrides it
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device_class: str  # the schema's DeviceClass
+    storage: str  # where activations and weights are read fastest
+    subgroup: int  # limits
+    shared_bytes: int  # limits
+    registers: int  # lab: the 32-bit registers that an invocation can hold before it spills
+    full_occupancy_registers: int  # lab: with more, a core keeps fewer invocations
+    packs_halves: bool  # lab: one instruction does two fp16 multiply-adds
+    load_instructions: float  # lab: for one load of up to 16 bytes, with its address
+    has_fast_shared_memory: bool  # estimate; Mali's is ordinary cached memory
+    cores: int  # estimate
+    resident_invocations: int  # estimate: of one core, at full occupancy
+    core_rate: float  # estimate: the instructions that a core issues a second, over all its lanes
+    half_rate: float  # estimate: fp16 multiply-adds in the time of one in fp32; 0 if fp16 is not worth using
+    int8_rate: float  # estimate: the same for int8 dot products
+    bandwidth: float  # estimate: bytes a second
+    dispatch_seconds: float  # estimate: a dispatch with its barrier
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+ADRENO_6XX = Target(
+    name="adreno6xx",
+    device_class="MobileTexture",
+    storage="texture_2d",
+    subgroup=64,
+    shared_bytes=32768,
+    registers=192,
+    full_occupancy_registers=32,
+    packs_halves=False,
+    load_instructions=2.5,
+    has_fast_shared_memory=True,
+    cores=2,
+    resident_invocations=2048,
+    core_rate=3e11,
+    half_rate=2,
+    int8_rate=2,
+    bandwidth=3e10,
+    dispatch_seconds=15e-6,
+)
+ADRENO_7XX = Target(
+    name="adreno7xx",
+    device_class="MobileTexture",
+    storage="texture_2d",
+    subgroup=64,
+    shared_bytes=32768,
+    registers=192,
+    full_occupancy_registers=32,
+    packs_halves=False,
+    load_instructions=2.5,
+    has_fast_shared_memory=True,
+    cores=6,
+    resident_invocations=2048,
+    core_rate=2e11,
+    half_rate=2,
+    int8_rate=4,
+    bandwidth=6e10,
+    dispatch_seconds=10e-6,
+)
+MALI = Target(
+    name="mali",
+    device_class="MobileBuffer",
+    storage="buffer",
+    subgroup=16,
+    shared_bytes=32768,
+    registers=64,
+    full_occupancy_registers=32,
+    packs_halves=True,
+    load_instructions=2,
+    has_fast_shared_memory=False,
+    cores=8,
+    resident_invocations=1024,
+    core_rate=5.5e10,
+    half_rate=2,
+    int8_rate=4,
+    bandwidth=4e10,
+    dispatch_seconds=15e-6,
+)
+APPLE = Target(
+    name="apple",
+    device_class="Desktop",
+    storage="buffer",
+    subgroup=32,
+    shared_bytes=32768,
+    registers=128,
+    full_occupancy_registers=52,
+    packs_halves=False,
+    load_instructions=2,
+    has_fast_shared_memory=True,
+    cores=8,
+    resident_invocations=1024,
+    core_rate=1.6e11,
+    half_rate=1,
+    int8_rate=0,
+    bandwidth=6e10,
+    dispatch_seconds=5e-6,
+)
+INTEGRATED = Target(
+    name="integrated",
+    device_class="Desktop",
+    storage="buffer",
+    subgroup=32,
+    shared_bytes=32768,
+    registers=128,
+    full_occupancy_registers=64,
+    packs_halves=True,
+    load_instructions=2,
+    has_fast_shared_memory=True,
+    cores=12,
+    resident_invocations=1024,
+    core_rate=1.5e11,
+    half_rate=2,
+    int8_rate=4,
+    bandwidth=8e10,
+    dispatch_seconds=5e-6,
+)
+DISCRETE = Target(
+    name="discrete",
+    device_class="Desktop",
+    storage="buffer",
+    subgroup=32,
+    shared_bytes=49152,
+    registers=255,
+    full_occupancy_registers=64,
+    packs_halves=True,
+    load_instructions=2,
+    has_fast_shared_memory=True,
+    cores=128,
+    resident_invocations=1024,
+    core_rate=2e11,
+    half_rate=1,
+    int8_rate=4,
+    bandwidth=1e12,
+    dispatch_seconds=3e-6,
+)
+# A software driver's invocation is a SIMD lane, whose registers lie in the CPU's cache.
+SOFTWARE = Target(
+    name="software",
+    device_class="Software",
+    storage="buffer",
+    subgroup=8,
+    shared_bytes=16384,
+    registers=256,
+    full_occupancy_registers=256,
+    packs_halves=False,
+    load_instructions=40,
+    has_fast_shared_memory=False,
+    cores=4,
+    resident_invocations=16,
+    core_rate=2e10,
+    half_rate=0,
+    int8_rate=0,
+    bandwidth=1e10,
+    dispatch_seconds=50e-6,
+)
+# What Vulkan guarantees, with the registers of the poorest target. Every step ends in an alternative for it.
+FLOOR = Target(
+    name="floor",
+    device_class="MobileBuffer",
+    storage="buffer",
+    subgroup=16,
+    shared_bytes=16384,
+    registers=64,
+    full_occupancy_registers=32,
+    packs_halves=False,
+    load_instructions=2,
+    has_fast_shared_memory=False,
+    cores=2,
+    resident_invocations=512,
+    core_rate=3e10,
+    half_rate=0,
+    int8_rate=0,
+    bandwidth=1e10,
+    dispatch_seconds=30e-6,
+)
+
+TARGETS = (ADRENO_6XX, ADRENO_7XX, MALI, APPLE, INTEGRATED, DISCRETE, SOFTWARE, FLOOR)
+DESKTOPS = tuple(target for target in TARGETS if target.device_class == "Desktop")
