@@ -1,10 +1,26 @@
 // What every shader and every generated hook may use.
 
 #extension GL_EXT_control_flow_attributes : require
+#ifndef HALF
+#define HALF 0
+#endif
+#if HALF
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#endif
 
 #include "math.glsl"
 #include "long.glsl"
 #include "storage.glsl"
+
+// Four factors of a product: in fp16 from load to multiply, if the shader defines HALF.
+#if HALF
+#define FACTORS f16vec4
+f16vec4 unpack_halves(uvec2 words) {
+  return f16vec4(unpackFloat2x16(words.x), unpackFloat2x16(words.y));
+}
+#else
+#define FACTORS vec4
+#endif
 
 // Set by a hook that has met an index out of range.
 bool faulted = false;

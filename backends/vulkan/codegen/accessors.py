@@ -75,6 +75,13 @@ class Accessor:
             return fetched
         return self._decode({1: "{}.x", 2: "join_halves({})", 4: "ivec4({})", 8: "{}"}[dtype.itemsize].format(fetched))
 
+    def read_halves(self, texel: Sequence[str]) -> str:
+        """An fp16 tensor's texel as an f16vec4, in a shader that defines HALF."""
+        assert self.layout.dtype is torch.float16
+        if self.layout.is_buffer:
+            return f"unpack_halves({self.read_bits(texel[0])})"
+        return f"f16vec4({self.read_texel(texel)})"
+
     def read_bits(self, texel: str) -> str:
         """A buffer's texel as it is stored."""
         self.reads = True

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from ..expr import FLOAT, Expr, choose, kind_of
 from ..index import Axis, Index, IndexLike, as_index, indices, new_axis, product
 from ..ir import Operand
-from ..kernels.contraction import Contraction
 from ..kernels.depthwise import Depthwise
+from ..kernels.product import Contraction, Geometry
 from .builder import Builder
 from .matmul import contract, direct_sum
 from .movement import reshaped
@@ -28,11 +28,19 @@ def per_dimension(values: Sequence[IndexLike] | IndexLike, rank: int) -> list[In
 
 
 @dataclass(frozen=True)
-class _Geometry:
+class _Window:
     stride: list[IndexLike]
     padding: list[IndexLike]
     dilation: list[IndexLike]
     transposed: bool
+
+    @property
+    def static(self) -> Geometry | None:
+        """What kernels that slide the window themselves need, if it is known at export."""
+        steps = [as_index(step) for step in (*self.stride, *self.dilation)]
+        if self.transposed or any(step.static is None for step in steps):
+            return None
+        return Geometry(tuple(map(int, self.stride)), tuple(map(int, self.dilation)))
 
     def read(self, x: Value, image: Index, channel: Index, pixel: Sequence[Index], tap: Sequence[Index]) -> Expr:
         """The input that one tap of the window contributes to one output pixel."""
@@ -58,7 +66,7 @@ def convolution(
     groups: IndexLike,
 ) -> Value:
     rank = weight.rank - 2
-    geometry = _Geometry(
+    geometry = _Window(
         per_dimension(stride, rank), per_dimension(padding, rank), per_dimension(dilation, rank), transposed
     )
     inputs_per_group, outputs_per_group = x.shape[1] // groups, op.shape[1] // groups
@@ -82,7 +90,7 @@ def convolution(
     group_axis, column, depth = new_axis(groups), new_axis(outputs_per_group), new_axis(inputs_per_group)
     group = group_axis.index
     a = geometry.read(x, image.index, group * inputs_per_group + depth.index, indices(pixel), indices(window))
-    loops = Contraction((group_axis,), (image, *pixel), column, window, depth)
+    loops = Contraction((group_axis,), (image, *pixel), column, window, depth, geometry.static)
     result = contract(
         op,
         loops,
@@ -97,7 +105,7 @@ def convolution(
 def _depthwise(
     op: Builder,
     x: Value,
-    geometry: _Geometry,
+    geometry: _Window,
     dims: tuple[Axis, ...],
     window: tuple[Axis, ...],
     source_channel: Index,
@@ -117,7 +125,7 @@ def _depthwise(
 
     # The kernel slides along the last dimension itself, so that neighbouring outputs share their loads.
     column = new_axis((across.extent - 1) * step + (width - 1) * spacing + 1)
-    along = _Geometry([*geometry.stride[:-1], 1], geometry.padding, geometry.dilation, transposed=False)
+    along = _Window([*geometry.stride[:-1], 1], geometry.padding, geometry.dilation, transposed=False)
     source = along.read(x, image.index, source_channel, indices((*outer, column)), (*indices(window[:-1]), as_index(0)))
     operands = {
         "input": Operand(source, (image, *outer, *window[:-1], column, channel), (channel,)),

@@ -11,7 +11,7 @@ from ..errors import Unsupported
 from ..expr import FLOAT, Const, Expr, Fold, cast, kind_of
 from ..index import Axis, extents, indices, new_axis, product
 from ..ir import Operand
-from ..kernels.contraction import Contraction
+from ..kernels.product import Contraction
 from ..term import substitute
 from .builder import Builder
 from .registry import lowers

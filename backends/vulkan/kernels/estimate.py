@@ -1,0 +1,30 @@
+"""The time of one dispatch on a target, as a roofline. It ranks configurations, and predicts nothing."""
+
+from __future__ import annotations
+
+import math
+
+from ..targets import Target
+
+# Of a core's invocations at full occupancy, the share that it needs to hide the latency of loads.
+_BUSY_SHARE = 0.25
+
+
+def seconds(
+    target: Target, *, workgroups: int, threads: int, instructions: float, registers: int, moved_bytes: float
+) -> float:
+    """`instructions` and `registers` are those of one invocation."""
+    lanes = math.ceil(threads / target.subgroup) * target.subgroup
+    lanes_a_core = math.ceil(workgroups / target.cores) * lanes
+    occupancy = min(target.full_occupancy_registers / registers, 1)
+    resident = min(lanes_a_core, occupancy * target.resident_invocations)
+    # Every wave that a core lacks leaves some of the latency in the open.
+    stall = 1 + _BUSY_SHARE * target.resident_invocations / max(resident, 1)
+    compute = lanes_a_core * instructions * stall / target.core_rate
+    # The two overlap, though never wholly.
+    return target.dispatch_seconds + math.hypot(compute, moved_bytes / target.bandwidth)
+
+
+def multiply_add_instructions(target: Target, *, half: bool) -> float:
+    """For one multiply-add."""
+    return 0.5 if half and target.packs_halves else 1

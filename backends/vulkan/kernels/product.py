@@ -1,0 +1,84 @@
+"""What every kernel of a matrix product or a convolution knows of its problem."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ..codegen.emitter import ZERO
+from ..codegen.shader import Context, Shader
+from ..expr import FLOAT, Expr
+from ..index import Axis, Index, minimum
+from ..ir import Call
+from .base import Counter, axes_by_name, bind, signature, store_hook
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Of a convolution that is not transposed, for each dimension of its window.
+
+    The operand a depends on a pixel and a tap only through pixel * stride + tap * dilation.
+    """
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """result[batch, rows, column] is the sum over window and depth of a * b.
+
+    a depends on batch, rows, window and depth; b on batch, window, depth and column.
+    A convolution's rows are the image and then the output's pixel.
+    """
+
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    column: Axis
+    window: tuple[Axis, ...]
+    depth: Axis
+    geometry: Geometry | None = None
+
+    def under_window(self, dim: int, position: Index) -> dict[Axis, Index]:
+        """A pixel and a tap that read this position of the padded input, which some window must cover."""
+        assert self.geometry is not None and self.geometry.dilation[dim] == 1
+        pixel_axis = self.rows[1 + dim]
+        pixel = minimum(position // self.geometry.stride[dim], pixel_axis.extent - 1)
+        return {pixel_axis: pixel, self.window[dim]: position - pixel * self.geometry.stride[dim]}
+
+
+class Product:
+    """A contraction's operands and counters. `column` and `depth` count texels, and `depth` runs through the window."""
+
+    def __init__(self, node: Call, context: Context) -> None:
+        self.node = node
+        self.context = context
+        self.loops: Contraction = node.attributes
+        self.a: Expr = node.operands["a"].value
+        self.b: Expr = node.operands["b"].value
+        self.batch = Counter.of(self.loops.batch)
+        self.row = Counter.of(self.loops.rows)
+        self.column = Counter.of([self.loops.column], 4)
+        self.depth = Counter.of((*self.loops.window, self.loops.depth), 4)
+        self.flops = 32 * (self.batch.count * self.row.count * self.column.count * self.depth.count).high
+        # Whether the factors may be rounded to fp16.
+        self.is_half = node.output.dtype is torch.float16 or context.options.is_half(node.origin.module)
+
+    def shader(self, file: str) -> Shader:
+        shader = Shader(file, self.context, self.node.origin)
+        shader.sizes(BATCHES=self.batch.count, ROWS=self.row.count, COLUMNS=self.column.count)
+        return shader
+
+    def store_hook(self, shader: Shader) -> None:
+        store_hook(shader, self.node, batch=self.batch, row=self.row, column=self.column)
+
+
+def texels_hook(shader: Shader, name: str, value: Expr, count: int, **counters: Counter) -> None:
+    """A hook that returns an array of `count` texels, with zeros past the end of an axis."""
+    result = f"vec4[{count}]"
+    bound, runs = bind(value, *counters.values())
+    with shader.hook(signature(result, name, counters), **axes_by_name(counters)) as hook:
+        values = hook.values(bound, *runs, fill=ZERO)
+        texels = [hook.quad(FLOAT, values[i : i + 4]) for i in range(0, len(values), 4)]
+        hook.line(f"return {result}({', '.join(texels)});")

@@ -1,0 +1,68 @@
+"""Products with very few rows, where reading the weights is all that costs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..expr import Expr, Op, apply, dequantized
+from ..index import Index, ceil_div
+from ..targets import DESKTOPS
+from ..term import substitute
+from .base import Alternative, Counter, Dispatch, bind, load_hook, power_of_two_above
+from .product import Product, texels_hook
+
+MOST_VECTOR_ROWS = 8
+_WIDE_THREADS = 512
+_FEWEST_VECTOR_WORKGROUPS = 128
+_FEWEST_FOR_LONG_RUNS = 2048  # of depth; such a matrix is bound by bandwidth, which needs more loads in flight
+
+
+def vector_alternatives(product: Product) -> list[Alternative]:
+    """Each is guarded by the number of rows."""
+    rows = product.row.count
+    found = []
+    if rows.low <= 1:
+        if _is_long_and_narrow(product):
+            found.append(replace(_vector(product, "gemv_wide", 1, rows <= 1, _WIDE_THREADS), suits=DESKTOPS))
+        found.append(_vector(product, "gemv", 1, rows <= 1))
+    if rows.high > 1 and rows.low <= MOST_VECTOR_ROWS:
+        found.append(_vector(product, "gemv_rows", 4, rows <= MOST_VECTOR_ROWS))
+    return found
+
+
+def _is_long_and_narrow(product: Product) -> bool:
+    """Whether one row's product needs more invocations a workgroup to fill a large GPU."""
+    return product.depth.count.high >= _WIDE_THREADS // 2 and (product.batch.count * product.column.count).high <= 4096
+
+
+def _vector(product: Product, name: str, rows: int, guard: Index, threads: int = 128) -> Alternative:
+    shader, length = product.shader("gemv.comp"), product.loops.depth.extent
+    # A longer run shares its quantized words and scales, but leaves fewer steps to share out.
+    runs = (8, 4, 2) if rows == 1 and dequantized(product.b) and length.high >= _FEWEST_FOR_LONG_RUNS else (4, 2)
+    run = next((run for run in runs if length % (4 * run) == 0 and length.high >= 64 * run), 1)
+    step = Counter.of(product.depth.over, 4 * run)
+    b, scale = _apart_from_scale(product.b, step)
+    if scale is not None:
+        load_hook(shader, "load_scale", scale, batch=product.batch, step=Counter.of([step.axis]), column=product.column)
+    texels_hook(shader, "load_a", product.a, run, batch=product.batch, row=product.row, step=step)
+    texels_hook(shader, "load_b", b, 4 * run, batch=product.batch, step=step, column=product.column)
+    product.store_hook(shader)
+    # At least 32 bytes of each row of weights, and no more slices than there are steps.
+    wide = power_of_two_above(product.column.count.high * product.batch.count.high // (2 * _FEWEST_VECTOR_WORKGROUPS))
+    columns = min(max(wide, 4, threads // power_of_two_above(step.count)), 16)
+    shader.define(THREADS=threads, TILE_ROWS=rows, TILE_COLUMNS=columns, RUN=run, SCALED=scale is not None)
+    shader.sizes(STEPS=step.count)
+    workgroups = product.batch.count * ceil_div(product.row.count, rows) * ceil_div(product.column.count, columns)
+    flops = product.flops * min(product.row.count.high, rows) // max(product.row.count.high, 1)
+    dispatch = Dispatch(shader, workgroups, threads, shared_bytes=16 * rows * threads, flops=flops)
+    return Alternative(name, [dispatch], guard=guard)
+
+
+def _apart_from_scale(weight: Expr, step: Counter) -> tuple[Expr, Expr | None]:
+    """A quantized weight without its scale, and that scale, if it is the same throughout a step."""
+    if not isinstance(weight, Op) or dequantized(weight) is None:
+        return weight, None
+    integer, zero, scale = weight.args
+    bound, (run,) = bind(scale, step)
+    first, *others = {substitute(bound, {run.axis: run.start + lane}) for lane in range(run.count)}
+    return (weight, None) if others else (apply("dequantize", integer, zero, 1), first)
