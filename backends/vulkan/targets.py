@@ -30,6 +30,8 @@ class Target:
     int8_rate: float  # estimate: the same for int8 dot products
     bandwidth: float  # estimate: bytes a second
     dispatch_seconds: float  # estimate: a dispatch with its barrier
+    matrix_rate: float = 0  # estimate: as half_rate, on cooperative matrices with fp32 sums
+    cache_bandwidth: float = 0  # estimate: bytes a second from the last cache, where tiles are staged
 
     def __repr__(self) -> str:
         return self.name
@@ -129,6 +131,8 @@ INTEGRATED = Target(
     int8_rate=4,
     bandwidth=8e10,
     dispatch_seconds=5e-6,
+    matrix_rate=3,
+    cache_bandwidth=5e11,
 )
 DISCRETE = Target(
     name="discrete",
@@ -148,6 +152,8 @@ DISCRETE = Target(
     int8_rate=4,
     bandwidth=1e12,
     dispatch_seconds=3e-6,
+    matrix_rate=6,
+    cache_bandwidth=3e12,
 )
 # A software driver's invocation is a SIMD lane, whose registers lie in the CPU's cache.
 SOFTWARE = Target(

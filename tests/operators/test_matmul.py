@@ -6,7 +6,7 @@ from torch.export import Dim
 
 from executorch_vulkan.backend.codegen.glslang import knows_extension
 from executorch_vulkan.backend.kernels import contraction
-from executorch_vulkan.backend.kernels.contraction_tiles import FP32, MATRIX, Tiling
+from executorch_vulkan.backend.kernels.staged_product import MatrixProduct, SharedProduct, Tiling
 from tests.harness import BUFFERS, DEFAULTS, check, check_every_alternative
 
 pytestmark = pytest.mark.gpu
@@ -91,26 +91,27 @@ class Block(nn.Module):
 @pytest.mark.parametrize(
     ("family", "tile"),
     [
-        pytest.param(f, tile, id=f"{name}-{tile.rows}x{tile.columns}")
-        for name, f in (("fp32", FP32), ("matrix", MATRIX))
-        for tile in f.tiles
+        pytest.param(family, tile, id=f"{family.__name__}-{tile.rows}x{tile.columns}")
+        for family in (SharedProduct, MatrixProduct)
+        for tile in family.tiles
     ],
 )
 def test_every_staged_tile_whole_and_split(family, tile, monkeypatch, device):
-    tilings = [Tiling(tile, 1), Tiling(tile, 3)]
-    ranked = contraction.ranked_tilings
-    monkeypatch.setattr(contraction, "ranked_tilings", lambda f, *sizes: tilings if f is family else ranked(f, *sizes))
-    monkeypatch.setattr(contraction, "_FEWEST_TUNED_FLOPS", 0)
-    if family is MATRIX and matrix_side(device) is None:
+    tilings = {"integrated": Tiling(tile, 1), "discrete": Tiling(tile, 3)}
+    monkeypatch.setattr(
+        family, "configurations", lambda _, target: [tilings[target.name]] if target.name in tilings else []
+    )
+    monkeypatch.setattr(family, "cost", lambda *_: 0)
+    if family is MatrixProduct and matrix_side(device) is None:
         pytest.skip("the device or glslang has no cooperative matrices")
-    if family is FP32 and tile.grid_rows * tile.grid_columns > device.limits["invocations"]:
+    if family is SharedProduct and tile.cells > device.limits["invocations"]:
         pytest.skip("the device's workgroups are too small")
-    prefix = "gemm_shared" if family is FP32 else f"gemm_matrix{matrix_side(device)}"
+    prefix = "gemm_shared" if family is SharedProduct else f"gemm_matrix{matrix_side(device)}"
     check(
         Block(),
         (torch.randn(1, 20, 11, 13), torch.randn(1, 140, 11, 13)),
         variants=[BUFFERS],
-        options=FP16 if family is MATRIX else None,
-        tolerance=FP16_TOLERANCE if family is MATRIX else 1e-4,
-        runs=[{"prefer": [f"{prefix}_{tiling.name}"]} for tiling in tilings],
+        options=FP16 if family is MatrixProduct else None,
+        tolerance=FP16_TOLERANCE if family is MatrixProduct else 1e-4,
+        runs=[{"prefer": [f"{prefix}_{tiling}"]} for tiling in tilings.values()],
     )
