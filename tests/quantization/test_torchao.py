@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torchao.kernel import intmm
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig
 
 from tests import harness
@@ -82,13 +83,19 @@ def test_unfused():
     harness.check(model, *calls, options={"fuse": False}, variants=[harness.BUFFERS])
 
 
-def test_int8_tensors_pass_the_default_check_of_the_graph_and_use_the_matrix_kernels():
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_int8_tensors_pass_the_default_check_of_the_graph_and_use_the_matrix_kernels(has_vnni, monkeypatch):
+    monkeypatch.setattr(intmm, "_cpu_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(intmm, "_cpu_is_vnni_supported", lambda: has_vnni)
     layer = quantized(nn.Linear(37, 96), Int8DynamicActivationInt8WeightConfig())
-    program = harness.export(layer, (torch.randn(1, 37),))
+    calls = [(torch.randn(rows, 37),) for rows in (11, 1)]
+    program = harness.export(layer, calls[0], [{0: Dim("rows", min=1, max=11)}])
+    assert ("torch.uint8" in program.graph_module.code) == has_vnni
     edge = harness.to_edge_transform_and_lower(program, partitioner=[harness.VulkanPartitioner()])
     lowered = harness.Lowered(edge.to_executorch())
     lowered.assert_whole()
     assert "gemm_registers" in lowered.kernels
+    harness.assert_calls_close(lowered.run(calls), harness.eager(layer, calls))
 
 
 def test_embeddings():

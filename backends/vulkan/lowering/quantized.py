@@ -61,13 +61,17 @@ class _Affine:
     def grid(self) -> Shape:
         return block_grid(self.shape, self.block)
 
+    def require_one_for_each_block(self) -> None:
+        blocks = product(self.grid).static
+        for count in (part.numel.static for part in (self.scale, self.zero) if isinstance(part, Value)):
+            if blocks is not None and count not in (None, 0, 1, blocks):
+                raise Unsupported(f"has {count} scales or zero points for {blocks} blocks")
+
     def _at(self, parameter: Value, index: Sequence[Index]) -> Expr:
         grid = self.grid
         coarse = [as_index(0) if n == 1 else i // step for i, step, n in zip(index, self.block, grid, strict=True)]
         if parameter.numel == 1:
             return parameter.at(*[0] * parameter.rank)
-        if None not in (parameter.numel.static, product(grid).static) and parameter.numel != product(grid):
-            raise Unsupported(f"has {parameter.numel} scales or zero points for {product(grid)} blocks")
         return parameter.at(*reshape_index(coarse, grid, parameter.shape))
 
     def scale_at(self, index: Sequence[Index]) -> Expr:
@@ -117,6 +121,7 @@ def integer_range(dtype: torch.dtype, low: Any, high: Any) -> tuple[Any, Any]:
 
 def _quantize(op: Builder, x: Value, affine: _Affine, low: Any, high: Any, *, rounds_sum: bool = False) -> Value:
     require_integers(op.dtype)
+    affine.require_one_for_each_block()
 
     def element(*index: Index) -> Expr:
         scaled, zero = cast(x.at(*index), FLOAT) * affine.inverse_scale_at(index), affine.zero_at(index, op.dtype)
@@ -162,6 +167,7 @@ def _dequantized(x: Value, affine: _Affine, *index: Index) -> Expr:
 
 def _dequantize(op: Builder, x: Value, affine: _Affine) -> Value:
     require_integers(x.dtype)
+    affine.require_one_for_each_block()
     if isinstance(x, Constant) and _is_known(affine.scale, affine.zero) and x.numel != 0:
         packed = _packed(op, x, affine, lambda integers: integers) if x.dtype in _BYTES and x.rank > 1 else None
         return packed or _folded(op, x, affine)
@@ -187,6 +193,14 @@ def _per_channel(x: Value, axis: int) -> list[IndexLike]:
 
 def _per_group(shape: Shape, group: IndexLike) -> list[IndexLike]:
     return [*[1] * (len(shape) - 1), shape[-1] if (shape[-1] <= group) == 1 else group]
+
+
+def _per_token(x: Value, scale: Value, zero: Value) -> _Affine:
+    """These operators broadcast their parameters, so a flat list of them would apply to the columns."""
+    for parameter in (scale, zero):
+        if parameter.numel != 1 and parameter.shape[-1] != 1:
+            raise Unsupported("needs a scale and a zero point for each token, with a last dimension of 1")
+    return _Affine(x.shape, _per_group(x.shape, x.shape[-1]), scale, zero)
 
 
 @lowers(*decomposed("quantize_per_tensor", "default", "tensor", "tensor2"))
@@ -215,13 +229,13 @@ def dequantize_per_channel(op: Builder, x: Value, scale: Value, zero: Any, axis:
 def quantize_per_group(
     op: Builder, x: Value, scale: Value, zero: Value, low: int, high: int, _dtype: Any, group: int | None = None
 ) -> Value:
-    affine = _Affine(x.shape, _per_group(x.shape, group or x.shape[-1]), scale, zero)
+    affine = _Affine(x.shape, _per_group(x.shape, group), scale, zero) if group else _per_token(x, scale, zero)
     return _quantize(op, x, affine, low, high, rounds_sum=True)
 
 
 @lowers(*decomposed("dequantize_per_token"), on_constants="keep")
 def dequantize_per_token(op: Builder, x: Value, scale: Value, zero: Value, *_: Any) -> Value:
-    return _dequantize(op, x, _Affine(x.shape, _per_group(x.shape, x.shape[-1]), scale, zero))
+    return _dequantize(op, x, _per_token(x, scale, zero))
 
 
 @lowers(*decomposed("dequantize_per_channel_group"), on_constants="keep")
@@ -254,6 +268,7 @@ def _embedding(op: Builder, weight: Value, scale: Value, zero: Any, rows: Value,
     """`shifts` says where in a byte each of its integers is. Narrow ones are stored with half their range added."""
     bits, shape = 8 // len(shifts), (weight.shape[0], op.shape[-1])
     affine = _Affine(shape, (1, shape[1] // (scale.shape[1] if scale.rank == 2 else 1)), scale, zero)
+    affine.require_one_for_each_block()
     mask, middle = (1 << bits) - 1, 1 << bits - 1
 
     def unpack(data: torch.Tensor) -> torch.Tensor:

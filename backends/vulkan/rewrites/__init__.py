@@ -9,12 +9,19 @@ from .batch_norm import fold_batch_norm
 from .common_subexpressions import merge_equal_nodes
 from .editor import Editor
 from .projections import merge_projections
-from .quantization import scale_operands
+from .quantization import restore_signed_products, scale_operands
 from .safe_softmax import restore_safe_softmax
 
 
 def rewrite(program: ExportedProgram, options: Options) -> None:
     editor = Editor(program, options)
-    for step in (scale_operands, fold_batch_norm, restore_safe_softmax, merge_equal_nodes, merge_projections):
+    for step in (
+        restore_signed_products,
+        scale_operands,
+        fold_batch_norm,
+        restore_safe_softmax,
+        merge_equal_nodes,
+        merge_projections,
+    ):
         step(editor)
         editor.remove_unused()

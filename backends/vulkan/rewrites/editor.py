@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from ..lowering.nodes import is_foldable
-from ..lowering.registry import operator_name
+from ..lowering.registry import aten_operator, operator_name
 from ..options import Options
 
 
@@ -52,6 +53,15 @@ class Editor:
         if self.constants.issuperset(node.all_input_nodes) and is_foldable(node):
             self.constants.add(node)
         return node
+
+    def value(self, node: Node) -> Any:
+        """Computes one of `constants`."""
+        if node.op == "placeholder":
+            (target,) = (spec.target for spec in self.program.graph_signature.input_specs if spec.arg.name == node.name)
+            return {**self.program.constants, **self.program.state_dict}[target]
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.value)
+        with unset_fake_temporarily(), torch.no_grad():
+            return aten_operator(node.target)(*args, **kwargs)
 
     def remove_unused(self) -> None:
         for node in reversed(self.graph.nodes):

@@ -6,13 +6,49 @@ from typing import Any
 
 import torch
 import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed operators
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
+from ..expr import INT
 from ..lowering.registry import operator_name
 from .editor import Editor
 
 _INTEGER_PRODUCTS = ("aten._int_mm.default", "executorch_vulkan.aten__int_mm_default.default")
 _CASTS = ("dim_order_ops._to_dim_order_copy.default", "aten._to_copy.default")
+_SHIFT = 128  # from int8 to uint8
+
+
+def restore_signed_products(editor: Editor) -> None:
+    """On a host with VNNI, torchao traces a @ b as uint8(a + 128) @ b - 128 * b.sum(0)."""
+    for difference in editor.find("aten.sub.Tensor"):
+        product, correction = difference.args
+        if not _is(product, *_INTEGER_PRODUCTS) or difference.kwargs.get("alpha", 1) != 1:
+            continue
+        unsigned, weight = product.args
+        signed = _before_shift(editor, unsigned)
+        if signed is None or not editor.constants.issuperset((weight, correction)) or _dtype(difference) is not INT:
+            continue
+        with unset_fake_temporarily():
+            expected, actual = editor.value(weight).sum(0, dtype=INT) * _SHIFT, editor.value(correction)
+            is_exact = actual.shape in (expected.shape, (1, *expected.shape)) and bool((actual == expected).all())
+        if is_exact:
+            difference.replace_all_uses_with(editor.call(difference, torch.ops.aten._int_mm.default, signed, weight))
+
+
+def _before_shift(editor: Editor, unsigned: Node) -> Node | None:
+    """The int8 tensor x, if this is uint8(int32(x) + 128)."""
+    if not (_is(unsigned, *_CASTS) and _dtype(unsigned) is torch.uint8):
+        return None
+    total: Any = unsigned.args[0]
+    if not _is(total, "aten.add.Tensor") or total.kwargs.get("alpha", 1) != 1:
+        return None
+    widened, shift = total.args
+    if not (_is(widened, *_CASTS) and _dtype(widened) is INT and _dtype(widened.args[0]) is torch.int8):
+        return None
+    if shift in editor.constants and shift.meta["val"].dim() == 0:
+        with unset_fake_temporarily():
+            shift = editor.value(shift).item()
+    return widened.args[0] if shift == _SHIFT else None
 
 
 def scale_operands(editor: Editor) -> None:
@@ -40,6 +76,8 @@ def _scaling(node: Node, dim: int) -> tuple[Node, Node] | None:
     value, matrix = factor.meta["val"], node.meta["val"]
     if factor is node or not isinstance(value, torch.Tensor) or value.dim() > 2 or value.dtype != matrix.dtype:
         return None
+    if not matrix.is_floating_point():  # an integer result must stay exact
+        return None
     sizes = [str(size) for size in (*[1] * (2 - value.dim()), *value.shape)]  # comparing symbols would add guards
     return (user, factor) if (sizes[dim], sizes[dim + 1]) == (str(matrix.shape[dim]), "1") else None
 
@@ -51,8 +89,9 @@ def _scale_both(editor: Editor, product: Node) -> None:
     if rows and columns:
         dequantize = torch.ops.quantized_decomposed.dequantize_per_channel.default
         scales = editor.call(columns[0], torch.ops.aten.view_copy.default, rows[1], [-1])
-        limits = (-128, 127, torch.int8)
-        x = editor.call(columns[0], dequantize, product.args[0], scales, None, 0, *limits, out_dtype=_dtype(rows[0]))
+        integers: Any = product.args[0]
+        limits = (torch.iinfo(_dtype(integers)).min, torch.iinfo(_dtype(integers)).max, _dtype(integers))
+        x = editor.call(columns[0], dequantize, integers, scales, None, 0, *limits, out_dtype=_dtype(rows[0]))
         _replace(editor, columns[0], x, product.args[1], columns[1])
 
 
