@@ -24,20 +24,7 @@ const int TEAMS = THREADS / TEAM;
 // The distance between the invocations of a team.
 const int SPACING = ROWS_INTERLEAVED != 0 ? TEAMS : 1;
 
-#if SHUFFLE
-
-uint[WORDS] merge_team(int stage, uint[WORDS] partial, int thread, int member) {
-  [[unroll]] for (uint distance = TEAM / 2; distance > 0; distance /= 2) {
-    uint other[WORDS];
-    [[unroll]] for (int word = 0; word < WORDS; ++word) {
-      other[word] = subgroupShuffleXor(partial[word], distance);
-    }
-    partial = merge(stage, partial, other);
-  }
-  return partial;
-}
-
-#elif TEAM > 1
+#if TEAM > 1
 
 shared uint partials[WORDS * THREADS];
 
@@ -54,6 +41,43 @@ void write_partial(int thread, uint[WORDS] partial) {
     partials[word * THREADS + thread] = partial[word];
   }
 }
+
+#endif
+
+#if SHUFFLE
+
+// The invocations that may shuffle with each other. A device chooses the width of its subgroups, and need not fill them.
+int shuffle_width() {
+  return gl_NumSubgroups * gl_SubgroupSize == THREADS ? int(gl_SubgroupSize) : 1;
+}
+
+uint[WORDS] merge_team(int stage, uint[WORDS] partial, int thread, int member) {
+  int width = shuffle_width();
+  [[unroll]] for (int distance = TEAM / 2; distance > 0; distance /= 2) {
+    if (distance < width) {
+      uint other[WORDS];
+      [[unroll]] for (int word = 0; word < WORDS; ++word) {
+        other[word] = subgroupShuffleXor(partial[word], distance);
+      }
+      partial = merge(stage, partial, other);
+    }
+  }
+  // A team of several subgroups adds up their totals through shared memory.
+  if (width < TEAM) {
+    if (stage > 0) {
+      barrier();  // the last stage's totals have been read
+    }
+    write_partial(thread, partial);
+    barrier();
+    partial = read_partial(thread - member);
+    for (int other = width; other < TEAM; other += width) {
+      partial = merge(stage, partial, read_partial(thread - member + other));
+    }
+  }
+  return partial;
+}
+
+#elif TEAM > 1
 
 uint[WORDS] merge_team(int stage, uint[WORDS] partial, int thread, int member) {
   if (stage > 0) {
@@ -78,10 +102,11 @@ uint[WORDS] merge_team(int stage, uint[WORDS] partial, int thread, int member) {
 #endif
 
 void main() {
-#if SHUFFLE
-  int thread = int(gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID);
-#else
   int thread = int(gl_LocalInvocationID.x);
+#if SHUFFLE
+  if (shuffle_width() > 1) {
+    thread = int(gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID);
+  }
 #endif
   int member = thread / SPACING % TEAM;
   int row = workgroup_index() * TEAMS + (ROWS_INTERLEAVED != 0 ? thread % TEAMS : thread / TEAM);

@@ -25,7 +25,7 @@ _SHORTEST_FOLD = 32  # below this, a loop in each invocation is quicker than a t
 _BUSY_THREADS = 1 << 16  # about what a large GPU holds; more rows than this need no teams
 _FEWEST_ROWS = 256  # with fewer, as in decoding, a whole workgroup for each row is quickest
 _LONGEST_SERIAL_ROW = 4096  # steps; a software driver's barriers cost more than a row this long
-_SUBGROUPS = ((32, DESKTOPS), (8, ()))  # sizes with a shuffle kernel, and the devices that take it by default
+_SHUFFLE_TEAMS = ((32, DESKTOPS), (8, ()))  # the largest team of each shuffle kernel, and who takes it by default
 
 _TO_WORDS = {FLOAT: ["floatBitsToUint({})"], INT: ["uint({})"], BOOL: ["uint({})"], LONG: ["{}.x", "{}.y"]}
 _FROM_WORDS = {FLOAT: "uintBitsToFloat({})", INT: "int({})", BOOL: "bool({})", LONG: "uvec2({}, {})"}
@@ -62,28 +62,27 @@ def reduce_alternatives(node: Map, context: Context) -> list[Alternative]:
     team = min(wanted, power_of_two_above(steps if along_memory else steps // 4), _THREADS)
     words = row.lanes * max(sum(len(_TO_WORDS[kind]) for kind in stage.kinds) for stage in stages)
 
-    def dispatch(team: int, subgroup: int = 0) -> list[Dispatch]:
+    def dispatch(team: int, *, shuffles: bool = False) -> list[Dispatch]:
         shader = Shader("reduce.comp", context, node.origin)
         shader.define(THREADS=_THREADS, TEAM=team, WORDS=words, STAGES=len(stages))
-        shader.define(SHUFFLE=subgroup > 0, ROWS_INTERLEAVED=not along_memory)
+        shader.define(SHUFFLE=shuffles, ROWS_INTERLEAVED=not along_memory)
         shader.sizes(ROWS=row.count, COLUMNS=column.count)
         _stage_hooks(shader, stages, row, words)
         with shader.hook("void store_out(int row, int column)", row=row.axis, column=column.axis) as hook:
             bound, runs = bind(value, row, column)
             index = first_element(indices(node.axes), row, column)
             hook.store(node.output, index, context.layouts[node.output].packed, hook.values(bound, *runs))
-        shared = 0 if subgroup or team == 1 else 4 * words * _THREADS
+        shared = 0 if team == 1 else 4 * words * _THREADS
         flops = row.count.high * row.lanes * longest * len(stages)
-        return [Dispatch(shader, ceil_div(row.count, _THREADS // team), _THREADS, (), shared, subgroup, flops)]
+        return [Dispatch(shader, ceil_div(row.count, _THREADS // team), _THREADS, shared_bytes=shared, flops=flops)]
 
     found = []
     if along_memory and steps > _THREADS // 2 and row.count.low < _FEWEST_ROWS:
         found.append(Alternative("reduce_wide", dispatch(_THREADS), DESKTOPS, guard=row.count < _FEWEST_ROWS))
     if team > 1 and along_memory and steps <= _LONGEST_SERIAL_ROW // 8:
-        for size, suits in _SUBGROUPS:
-            found.append(
-                Alternative(f"reduce_shuffle{size}", dispatch(min(team, size), size), suits, ("SubgroupShuffle",))
-            )
+        for size, suits in _SHUFFLE_TEAMS:
+            dispatches = dispatch(min(team, size), shuffles=True)
+            found.append(Alternative(f"reduce_shuffle{size}", dispatches, suits, ("SubgroupShuffle",)))
     if team > 1 and steps <= _LONGEST_SERIAL_ROW:
         found.append(Alternative("reduce_serial", dispatch(1), (SOFTWARE,)))
     return [*found, Alternative("reduce", dispatch(team))]
