@@ -38,7 +38,7 @@ function(add_objects name)
   target_compile_options(${name} PRIVATE -fno-exceptions -fno-rtti)
   # Most of each file's time goes to the same headers. Tools that read compile commands need the files apart.
   if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 17)
+    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 18)
   endif()
 endfunction()
 
@@ -56,6 +56,7 @@ add_objects(
   core/sealed_file.cpp
   core/sizes.cpp
   core/spirv.cpp
+  core/targets.cpp
   core/tuning.cpp
   core/verifier.cpp
   executor/arguments.cpp
@@ -63,6 +64,7 @@ add_objects(
   executor/executor.cpp
   executor/host_memory.cpp
   executor/loaded_plan.cpp
+  executor/preparation.cpp
   executor/recorder.cpp
   executor/resources.cpp
   executor/sharing.cpp

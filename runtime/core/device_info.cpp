@@ -7,33 +7,27 @@
 
 #include "core/checksum.h"
 #include "core/quirks.h"
+#include "core/sizes.h"
 
 namespace executorch_vulkan {
 namespace {
 
-using format::DeviceClass;
+// By the name, since drivers number their devices differently: "Adreno (TM) 660", "Turnip Adreno (TM) 750", "FD618",
+// "Qualcomm(R) Adreno(TM) X1-85 GPU".
+Target classify_adreno(const std::string& name) {
+  constexpr unsigned long kOldest = 300;
+  constexpr unsigned long kNewest6xx = 702;  // despite its number
+  const size_t digit = name.find_first_of("0123456789");
+  const unsigned long model = digit == std::string::npos ? 0 : std::strtoul(name.c_str() + digit, nullptr, 10);
+  return model >= kOldest && model <= kNewest6xx ? Target::Adreno6xx : Target::Adreno7xx;
+}
 
-constexpr std::pair<const char*, DeviceClass> kClassNames[] = {
-    {"desktop", DeviceClass::Desktop},
-    {"mobile_texture", DeviceClass::MobileTexture},
-    {"mobile_buffer", DeviceClass::MobileBuffer},
-    {"software", DeviceClass::Software},
-};
-
-DeviceClass classify(const DeviceInfo& device) {
-  if (device.type == DeviceType::Software) return DeviceClass::Software;
-  switch (device.vendor_id) {
-    case vendor::kAmd:
-    case vendor::kApple:
-    case vendor::kIntel:
-    case vendor::kNvidia:
-    case vendor::kSamsung:
-      return DeviceClass::Desktop;
-    case vendor::kQualcomm:
-      return DeviceClass::MobileTexture;
-    default:
-      return DeviceClass::MobileBuffer;
+Target chosen_target(const DeviceInfo& device, const Options& options) {
+  if (const auto target = parse_target(options.target)) return *target;
+  if (const auto device_class = parse_device_class(options.device_class)) {
+    return target_of_class(*device_class, classify(device));
   }
+  return classify(device);
 }
 
 void mask_to_floor(DeviceInfo& device) {
@@ -60,9 +54,21 @@ bool matches(const DeviceInfo& device, size_t index, const std::string& wanted) 
 
 }  // namespace
 
+Target classify(const DeviceInfo& device) {
+  if (device.type == DeviceType::Software) return Target::Software;
+  if (device.vendor_id == vendor::kQualcomm) return classify_adreno(device.name);
+  if (device.vendor_id == vendor::kApple || device.driver == Driver::Honeykrisp) return Target::Apple;
+  if (device.type == DeviceType::Discrete) return Target::Discrete;
+  for (const uint32_t desktop : {vendor::kAmd, vendor::kIntel, vendor::kNvidia, vendor::kSamsung}) {
+    if (device.vendor_id == desktop) return Target::Integrated;
+  }
+  return Target::Mali;  // It relies on neither textures nor fast shared memory.
+}
+
 DeviceInfo adapt_device(DeviceInfo reported, const Options& options) {
   DeviceInfo device = std::move(reported);
-  device.device_class = parse_device_class(options.device_class).value_or(classify(device));
+  device.target = chosen_target(device, options);
+  device.cores = std::min(options.cores != 0 ? options.cores : device.cores, kMaxCores);
   apply_quirks(device);
   if (options.floor) mask_to_floor(device);
   if (options.staging) device.unified_memory = false;
@@ -92,20 +98,6 @@ uint64_t device_fingerprint(const DeviceInfo& device) {
   uint64_t fingerprint = checksum(device.name.data(), device.name.size());
   for (const uint32_t word : words) fingerprint = (fingerprint ^ word) * 0x100000001b3;
   return fingerprint;
-}
-
-std::optional<DeviceClass> parse_device_class(const std::string& name) {
-  for (const auto& [known, device_class] : kClassNames) {
-    if (name == known) return device_class;
-  }
-  return std::nullopt;
-}
-
-const char* device_class_name(DeviceClass device_class) {
-  for (const auto& [name, known] : kClassNames) {
-    if (device_class == known) return name;
-  }
-  return "unknown";
 }
 
 }  // namespace executorch_vulkan

@@ -3,11 +3,11 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/options.h"
+#include "core/targets.h"
 #include "program_generated.h"
 
 namespace executorch_vulkan {
@@ -31,8 +31,8 @@ constexpr uint32_t api_version(uint32_t major, uint32_t minor, uint32_t patch = 
 // In order of preference.
 enum class DeviceType : uint8_t { Discrete, Integrated, Other, Software };
 
-// The drivers that a quirk tells apart from the vendor's own.
-enum class Driver : uint8_t { Other, MoltenVk, Radv, Turnip };
+// The drivers that a quirk or a target tells apart from the vendor's own.
+enum class Driver : uint8_t { Other, MoltenVk, Radv, Turnip, Honeykrisp };
 
 // The defaults are the floor: what Vulkan 1.1 guarantees.
 struct Limits {
@@ -69,6 +69,7 @@ struct DeviceInfo {
   uint32_t max_subgroup_size = 0;
   uint32_t max_subgroups = UINT32_MAX;
   uint32_t subgroup_size = 0;
+  uint32_t cores = 0;  // 0 if the driver does not tell
 
   float timestamp_period = 0;  // nanoseconds a tick; 0 if there are no timestamps
   uint32_t timestamp_bits = 0;
@@ -77,11 +78,14 @@ struct DeviceInfo {
   bool suballocates_images = true;
 
   // Set by adapt_device().
-  format::DeviceClass device_class = format::DeviceClass::MobileBuffer;
+  Target target = Target::Floor;
   std::vector<const char*> quirks;
 
   bool has(format::Feature wanted) const { return (features & wanted) == wanted; }
 };
+
+// The target nearest to what the driver reports.
+Target classify(const DeviceInfo& device);
 
 // Turns what the driver reports into what planning may rely on: classifies it, applies quirks, then the options' masks.
 DeviceInfo adapt_device(DeviceInfo reported, const Options& options);
@@ -91,8 +95,5 @@ DeviceInfo adapt_device(DeviceInfo reported, const Options& options);
 
 // Changes with the device and its driver: what caches and tuning files are valid for.
 uint64_t device_fingerprint(const DeviceInfo& device);
-
-std::optional<format::DeviceClass> parse_device_class(const std::string& name);
-const char* device_class_name(format::DeviceClass device_class);
 
 }  // namespace executorch_vulkan

@@ -106,7 +106,9 @@ std::string alternative_obstacle(const Program& program, const format::Plan& pla
                                  const format::Alternative& alternative, const DeviceInfo& device,
                                  const std::vector<bool>& failed_pipelines) {
   std::string obstacle = feature_obstacle(alternative, device);
-  for (const format::Dispatch* dispatch : *alternative.dispatches()) {
+  Dispatches dispatches = preparation_of(alternative);
+  dispatches.insert(dispatches.end(), alternative.dispatches()->begin(), alternative.dispatches()->end());
+  for (const format::Dispatch* dispatch : dispatches) {
     if (!obstacle.empty()) break;
     const bool has_failed = !failed_pipelines.empty() && failed_pipelines[dispatch->pipeline()];
     obstacle = has_failed ? "needs a pipeline that the driver failed to create"
@@ -115,16 +117,29 @@ std::string alternative_obstacle(const Program& program, const format::Plan& pla
   return obstacle;
 }
 
-std::string memory_obstacle(const format::Plan& plan, const std::vector<bool>& uses_buffer,
-                            const std::vector<bool>& uses_image, const DeviceInfo& device) {
+std::string memory_obstacle(const Selection& selection, const DeviceInfo& device) {
+  const format::Plan& plan = *selection.plan;
   uint64_t total = 0;
   uint64_t largest = 0;
-  for (uint32_t i = 0; i < uses_buffer.size(); ++i) {
-    const uint64_t bytes = uses_buffer[i] ? plan.buffers()->Get(i)->size() : 0;
+  for (uint32_t i = 0; i < selection.uses_buffer.size(); ++i) {
+    const uint64_t bytes = selection.uses_buffer[i] ? plan.buffers()->Get(i)->size() : 0;
     total += bytes;
     largest = std::max(largest, bytes);
   }
-  for (uint32_t i = 0; i < uses_image.size(); ++i) total += uses_image[i] ? image_bytes(*plan.images()->Get(i)) : 0;
+  for (uint32_t i = 0; i < selection.uses_image.size(); ++i) {
+    total += selection.uses_image[i] ? image_bytes(*plan.images()->Get(i)) : 0;
+  }
+  uint64_t most_while_loading = 0;
+  for (const Preparation& preparation : selection.preparations) {
+    uint64_t while_loading = 0;
+    for (const ResourceId source : preparation.sources) {
+      const uint64_t bytes = selection.uses(source) ? 0 : resource_bytes(plan, source);
+      while_loading += bytes;
+      largest = std::max(largest, bytes);
+    }
+    most_while_loading = std::max(most_while_loading, while_loading);
+  }
+  total += most_while_loading;
   return first_excess({{largest, device.limits.allocation_bytes, "bytes in a buffer"},
                        {total, device.memory_bytes, "bytes of device memory"}});
 }

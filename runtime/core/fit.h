@@ -4,8 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/device_info.h"
-#include "core/program.h"
+#include "core/planner.h"
 
 namespace executorch_vulkan {
 
@@ -13,7 +12,6 @@ std::string alternative_obstacle(const Program& program, const format::Plan& pla
                                  const format::Alternative& alternative, const DeviceInfo& device,
                                  const std::vector<bool>& failed_pipelines);
 
-std::string memory_obstacle(const format::Plan& plan, const std::vector<bool>& uses_buffer,
-                            const std::vector<bool>& uses_image, const DeviceInfo& device);
+std::string memory_obstacle(const Selection& selection, const DeviceInfo& device);
 
 }  // namespace executorch_vulkan

@@ -12,7 +12,7 @@ bool HazardTracker::add(const format::Plan& plan, const format::Pipeline& pipeli
   for (uint32_t i = 0; i < dispatch.bindings()->size(); ++i) {
     const format::Binding& binding = *dispatch.bindings()->Get(i);
     const bool is_image = pipeline.descriptors()->GetEnum<format::Descriptor>(i) != format::Descriptor::StorageBuffer;
-    if (!is_image && plan.buffers()->Get(binding.resource())->lifetime() == format::Lifetime::Constant) continue;
+    if (!is_image && is_constant(*plan.buffers()->Get(binding.resource()))) continue;
     const uint64_t begin = is_image ? 0 : binding.offset();
     const Use use{binding.resource(), is_image, writes(binding), begin, begin + (is_image ? 1 : binding.size())};
     for (size_t j = 0; j < earlier && !conflicts; ++j) {

@@ -5,7 +5,8 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "core/device_info.h"
+#include "core/sizes.h"
+#include "core/targets.h"
 
 namespace executorch_vulkan {
 namespace {
@@ -17,12 +18,12 @@ Error parse_flag(const Setting& setting, bool& flag) {
   return fail(Error::InvalidArgument, "option %s must be true or false, not '%s'", setting.name.c_str(), value.c_str());
 }
 
-Error parse_number(const Setting& setting, uint32_t& number) {
+Error parse_number(const Setting& setting, uint32_t most, uint32_t& number) {
   const char* end = setting.value.data() + setting.value.size();
   number = 0;
   const auto parsed = std::from_chars(setting.value.data(), end, number);
-  if (setting.value.empty() || (parsed.ec == std::errc() && parsed.ptr == end)) return Error::Ok;
-  return fail(Error::InvalidArgument, "option %s must be an integer from 0 to 2^32 - 1, not '%s'", setting.name.c_str(),
+  if (setting.value.empty() || (parsed.ec == std::errc() && parsed.ptr == end && number <= most)) return Error::Ok;
+  return fail(Error::InvalidArgument, "option %s must be an integer from 0 to %u, not '%s'", setting.name.c_str(), most,
               setting.value.c_str());
 }
 
@@ -34,7 +35,13 @@ Error apply_setting(const Setting& setting, Options& options) {
     return fail(Error::InvalidArgument, "unknown option '%s'; the options are %s", setting.name.c_str(), names.c_str());
   }
   if (field->flag != nullptr) return parse_flag(setting, options.*field->flag);
-  if (field->number != nullptr) return parse_number(setting, options.*field->number);
+  if (field->number != nullptr) {
+    return parse_number(setting, field->number == &Options::cores ? kMaxCores : UINT32_MAX, options.*field->number);
+  }
+  if (field->text == &Options::target && !setting.value.empty() && !parse_target(setting.value)) {
+    return fail(Error::InvalidArgument, "option target must be one of %s, not '%s'", target_names().c_str(),
+                setting.value.c_str());
+  }
   if (field->text == &Options::device_class && !setting.value.empty() && !parse_device_class(setting.value)) {
     return fail(Error::InvalidArgument,
                 "option device_class must be desktop, mobile_texture, mobile_buffer or software, not '%s'",
@@ -83,9 +90,12 @@ const std::vector<OptionField>& option_fields() {
       {"cache_dir", "folder for compiled pipelines", &Options::cache_dir, nullptr, nullptr},
       {"tuning_file", "a file written by the tuner", &Options::tuning_file, nullptr, nullptr},
       {"state_scope", "methods loaded with the same scope share state", &Options::state_scope, nullptr, nullptr},
-      {"prefer", "names of alternatives to try first, comma-separated", &Options::prefer, nullptr, nullptr},
+      {"prefer", "alternatives to try first, as NAME or NAME/CONFIGURATION, comma-separated", &Options::prefer, nullptr,
+       nullptr},
       {"plan", "name of the plan to run", &Options::plan, nullptr, nullptr},
+      {"target", "run the kernels of this GPU family, such as adreno7xx or mali", &Options::target, nullptr, nullptr},
       {"device_class", "desktop, mobile_texture, mobile_buffer or software", &Options::device_class, nullptr, nullptr},
+      {"cores", "plan as if the device had this many shader cores", nullptr, &Options::cores, nullptr},
       {"timeout_ms", "how long to wait for one submission", nullptr, &Options::timeout_ms, nullptr},
       {"submission_mflops", "most work in one submission", nullptr, &Options::submission_mflops, nullptr},
       {"memory_limit_mb", "most device memory for one program", nullptr, &Options::memory_limit_mb, nullptr},

@@ -18,7 +18,9 @@ struct Options {
   std::string state_scope;
   std::string prefer;
   std::string plan;
+  std::string target;
   std::string device_class;
+  uint32_t cores = 0;
   uint32_t timeout_ms = 0;
   uint32_t submission_mflops = 0;
   uint32_t memory_limit_mb = 0;

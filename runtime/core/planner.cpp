@@ -7,16 +7,44 @@
 namespace executorch_vulkan {
 namespace {
 
-bool suits(format::DeviceClass classes, const DeviceInfo& device) {
-  return (classes & device.device_class) != format::DeviceClass::NONE;
+// Tells which plans or alternatives were made for a device.
+class Suitability {
+ public:
+  // `offered` is a plan's targets, or 0 for all of the program's.
+  Suitability(const format::Program& program, uint32_t offered, Target target)
+      : index_(nearest_target(program, offered, target)),
+        device_class_(class_of(target)),
+        name_(index_ ? program.targets()->Get(*index_)->c_str() : target_name(target)) {}
+
+  template <typename PlanOrAlternative>
+  bool accepts(const PlanOrAlternative& table) const {
+    if (index_) return (table.targets() >> *index_ & 1) != 0;
+    return (table.suits() & device_class_) != format::DeviceClass::NONE;
+  }
+
+  const char* name() const { return name_; }
+
+ private:
+  std::optional<uint32_t> index_;
+  format::DeviceClass device_class_;
+  const char* name_;
+};
+
+bool is_named(const format::Alternative& alternative, const std::string& name) {
+  return name == alternative.name()->c_str() || name == alternative.name()->str() + "/" + configuration_of(alternative);
 }
 
 class PlanSelector {
  public:
   PlanSelector(const Program& program, const DeviceInfo& device, const Preferences& preferences, uint32_t plan_index)
-      : program_(program), device_(device), preferences_(preferences), plan_(*program.root().plans()->Get(plan_index)) {
+      : program_(program),
+        device_(device),
+        preferences_(preferences),
+        plan_(*program.root().plans()->Get(plan_index)),
+        suitability_(program.root(), plan_.targets(), device.target) {
     selection_.plan = &plan_;
     selection_.plan_index = plan_index;
+    selection_.target = suitability_.name();
     selection_.uses_buffer.resize(plan_.buffers()->size());
     selection_.uses_image.resize(plan_.images()->size());
   }
@@ -31,7 +59,7 @@ class PlanSelector {
     for (const format::Range* range : *plan_.inputs()) use(range);
     for (const format::Range* range : *plan_.outputs()) use(range);
     use(plan_.status());
-    std::string obstacle = memory_obstacle(plan_, selection_.uses_buffer, selection_.uses_image, device_);
+    std::string obstacle = memory_obstacle(selection_, device_);
     if (obstacle.empty()) selection = std::move(selection_);
     return obstacle;
   }
@@ -49,12 +77,14 @@ class PlanSelector {
       if (index < alternatives.size() && !is_listed) order.emplace_back(index, replaced_guard);
     };
     for (const std::string& name : preferences_.alternatives) {
-      for (uint32_t i = 0; i < alternatives.size(); ++i) {
-        if (name == alternatives[i]->name()->c_str()) append(i);
+      for (const bool suits : {true, false}) {
+        for (uint32_t i = 0; i < alternatives.size(); ++i) {
+          if (is_named(*alternatives[i], name) && suitability_.accepts(*alternatives[i]) == suits) append(i);
+        }
       }
     }
     for (uint32_t i = 0; i < alternatives.size(); ++i) {
-      if (!suits(alternatives[i]->suits(), device_) && i + 1 < alternatives.size()) continue;
+      if (!suitability_.accepts(*alternatives[i]) && i + 1 < alternatives.size()) continue;
       const uint32_t replacement = is_tuned ? preferences_.tuning->replacement(step, i) : i;
       if (replacement != i) append(replacement, alternatives[i]->guard());
       append(i);
@@ -75,6 +105,7 @@ class PlanSelector {
         continue;
       }
       candidates.push_back({&alternative, index, static_cast<uint32_t>(selection_.dispatches.size()), replaced_guard});
+      for (const format::Dispatch* dispatch : preparation_of(alternative)) prepare(*dispatch);
       for (const format::Dispatch* dispatch : *alternative.dispatches()) use(*dispatch);
       if (may_fail(alternative.guard()) || may_fail(replaced_guard)) continue;
       // A grid's bound can be loose, so one that may be too long keeps later alternatives but is no obstacle.
@@ -98,13 +129,26 @@ class PlanSelector {
     return true;
   }
 
+  void prepare(const format::Dispatch& dispatch) {
+    Preparation preparation{&dispatch, {}, {}};
+    for (uint32_t i = 0; i < dispatch.bindings()->size(); ++i) {
+      const ResourceId id = bound_resource(program_.root(), dispatch, i);
+      if (is_derived(plan_, id)) {
+        preparation.result = id;
+      } else {
+        preparation.sources.push_back(id);
+      }
+    }
+    if (selection_.uses(preparation.result)) return;
+    use(preparation.result);
+    selection_.preparations.push_back(std::move(preparation));
+  }
+
+  void use(ResourceId id) { (id.is_image ? selection_.uses_image : selection_.uses_buffer)[id.index] = true; }
+
   void use(const format::Dispatch& dispatch) {
     selection_.dispatches.push_back(&dispatch);
-    const auto& descriptors = *program_.root().pipelines()->Get(dispatch.pipeline())->descriptors();
-    for (uint32_t i = 0; i < descriptors.size(); ++i) {
-      const bool is_buffer = descriptors.GetEnum<format::Descriptor>(i) == format::Descriptor::StorageBuffer;
-      (is_buffer ? selection_.uses_buffer : selection_.uses_image)[dispatch.bindings()->Get(i)->resource()] = true;
-    }
+    for (uint32_t i = 0; i < dispatch.bindings()->size(); ++i) use(bound_resource(program_.root(), dispatch, i));
   }
 
   void use(const format::Range* range) {
@@ -115,16 +159,18 @@ class PlanSelector {
   const DeviceInfo& device_;
   const Preferences& preferences_;
   const format::Plan& plan_;
+  Suitability suitability_;
   Selection selection_;
 };
 
 std::vector<uint32_t> order_plans(const format::Program& program, const DeviceInfo& device,
                                   const Preferences& preferences) {
+  const Suitability suitability(program, 0, device.target);
   const auto rank = [&](uint32_t index) {
     const format::Plan& plan = *program.plans()->Get(index);
     if (!preferences.plan.empty()) return preferences.plan == plan.name()->c_str() ? 0 : -1;
     if (preferences.tuning != nullptr && preferences.tuning->plan == index) return 0;
-    return suits(plan.suits(), device) ? 1 : 2;
+    return suitability.accepts(plan) ? 1 : 2;
   };
   std::vector<uint32_t> order;
   for (const int wanted : {0, 1, 2}) {

@@ -7,6 +7,7 @@
 
 #include "core/device_info.h"
 #include "core/program.h"
+#include "core/tables.h"
 #include "core/tuning.h"
 
 namespace executorch_vulkan {
@@ -18,14 +19,24 @@ struct Candidate {
   int32_t replaced_guard;   // that of the alternative which a tuning file replaces with this one, or -1
 };
 
+struct Preparation {
+  const format::Dispatch* dispatch;
+  ResourceId result;
+  std::vector<ResourceId> sources;
+};
+
 // Everything that some call within the exported bounds can run.
 struct Selection {
   const format::Plan* plan = nullptr;
   uint32_t plan_index = 0;
+  const char* target = "";  // whose alternatives these are: the device's, or the nearest that the plan has
   std::vector<std::vector<Candidate>> steps;  // in the order that a call tries them
-  std::vector<const format::Dispatch*> dispatches;
-  std::vector<bool> uses_buffer;
+  Dispatches dispatches;
+  std::vector<Preparation> preparations;  // one for each derived constant that the dispatches read
+  std::vector<bool> uses_buffer;          // in a call: what only preparations read is not marked
   std::vector<bool> uses_image;
+
+  bool uses(ResourceId id) const { return (id.is_image ? uses_image : uses_buffer)[id.index]; }
 };
 
 struct Preferences {

@@ -29,6 +29,9 @@ class Program {
   // After success every index, range and enum in root() is valid, and `data` is no longer needed.
   [[nodiscard]] Error parse(const void* data, size_t size);
 
+  // Fixes what the size program takes for the device's shader cores, so that planning knows what follows from them.
+  void set_cores(uint32_t cores) { sizes_.prepare(*root_, cores); }
+
   const format::Program& root() const { return *root_; }
   const SizeProgram& sizes() const { return sizes_; }
   uint64_t checksum() const { return checksum_; }

@@ -71,7 +71,7 @@ int64_t read_element(const SizeInput& input, int8_t scalar_type, uint32_t index)
 
 }  // namespace
 
-void SizeProgram::prepare(const format::Program& program) {
+void SizeProgram::prepare(const format::Program& program, uint32_t cores) {
   program_ = &program;
   checks_by_slot_.assign(program.checks()->begin(), program.checks()->end());
   std::stable_sort(checks_by_slot_.begin(), checks_by_slot_.end(),
@@ -82,6 +82,8 @@ void SizeProgram::prepare(const format::Program& program) {
     Interval bound;
     if (instruction->op() == SizeOp::Constant) {
       bound = {instruction->value(), instruction->value()};
+    } else if (instruction->op() == SizeOp::DeviceCores) {
+      bound.low = bound.high = cores != 0 ? cores : instruction->value();
     } else if (instruction->op() == SizeOp::InputSize) {
       bound = {0, program.inputs()->Get(instruction->a())->upper_bounds()->Get(instruction->b())};
     } else if (instruction->op() >= SizeOp::Add) {
@@ -106,6 +108,9 @@ Error SizeProgram::evaluate(const std::vector<SizeInput>& inputs, std::vector<in
     switch (instruction.op()) {
       case SizeOp::Constant:
         value = instruction.value();
+        break;
+      case SizeOp::DeviceCores:
+        value = bounds_[slot].low;
         break;
       case SizeOp::InputSize:
         value = inputs[a].sizes[b];

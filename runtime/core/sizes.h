@@ -9,6 +9,8 @@
 
 namespace executorch_vulkan {
 
+constexpr uint32_t kMaxCores = 1024;
+
 // One input of a call, whose kind, dtype and rank are those of its Argument.
 struct SizeInput {
   const int32_t* sizes = nullptr;
@@ -24,8 +26,8 @@ struct Interval {
 
 class SizeProgram {
  public:
-  // `program` must be verified, and outlive this.
-  void prepare(const format::Program& program);
+  // `program` must be verified, and outlive this. `cores` is the device's, or 0 if that is unknown.
+  void prepare(const format::Program& program, uint32_t cores);
 
   // Fills `slots`, or refuses the inputs. Allocates nothing once `slots` has its size.
   [[nodiscard]] Error evaluate(const std::vector<SizeInput>& inputs, std::vector<int64_t>& slots) const;

@@ -1,6 +1,9 @@
 #include "core/verifier.h"
 
+#include <set>
+
 #include "core/scalar_types.h"
+#include "core/sizes.h"
 #include "core/spirv.h"
 #include "core/tables.h"
 
@@ -16,6 +19,7 @@ constexpr uint32_t kMaxSlots = 1U << 20;
 constexpr uint32_t kMaxArguments = 1U << 12;
 constexpr uint32_t kMaxPipelines = 1U << 14;
 constexpr uint32_t kMaxPlans = 16;
+constexpr uint32_t kMaxTargets = 32;
 constexpr uint32_t kMaxResources = 1U << 16;
 constexpr uint32_t kMaxSteps = 1U << 17;
 constexpr uint32_t kMaxAlternatives = 64;
@@ -59,6 +63,7 @@ class Verifier {
     REQUIRE(program_.plans()->size() > 0, "it has no plan");
     for (const auto* argument : *program_.inputs()) RETURN_IF_ERROR(verify_argument(*argument));
     for (const auto* argument : *program_.outputs()) RETURN_IF_ERROR(verify_argument(*argument));
+    RETURN_IF_ERROR(verify_targets());
     RETURN_IF_ERROR(verify_sizes());
     RETURN_IF_ERROR(verify_shaders());
     for (const auto* pipeline : *program_.pipelines()) RETURN_IF_ERROR(verify_pipeline(*pipeline));
@@ -71,6 +76,15 @@ class Verifier {
     for (const uint32_t slot : slots) REQUIRE(slot < slots_, "%s uses slot %u of %u", user, slot, slots_);
     return Error::Ok;
   }
+
+  Error verify_targets() const {
+    if (program_.targets() == nullptr) return Error::Ok;
+    RETURN_IF_ERROR(at_most(program_.targets()->size(), kMaxTargets, "targets"));
+    for (const flatbuffers::String* name : *program_.targets()) RETURN_IF_ERROR(short_name(name));
+    return Error::Ok;
+  }
+
+  bool has_targets(uint32_t mask) const { return uint64_t{mask} >> flatbuffers::VectorLength(program_.targets()) == 0; }
 
   Error verify_argument(const format::Argument& argument) const {
     const uint32_t rank = argument.sizes()->size();
@@ -100,6 +114,11 @@ class Verifier {
       const SizeOp op = instruction.op();
       REQUIRE(op <= SizeOp::MAX, "slot %u has an unknown operation", slot);
       if (op == SizeOp::Constant) continue;
+      if (op == SizeOp::DeviceCores) {
+        REQUIRE(instruction.value() >= 1 && instruction.value() <= kMaxCores,
+                "slot %u assumes an impossible number of cores", slot);
+        continue;
+      }
       if (op >= SizeOp::Add) {
         REQUIRE(instruction.a() < slot && instruction.b() < slot, "slot %u uses a later slot", slot);
         continue;
@@ -143,11 +162,18 @@ class Verifier {
     return Error::Ok;
   }
 
+  static Error verify_derived(const flatbuffers::String* key, const format::Data* data) {
+    REQUIRE(key != nullptr && key->size() > 0, "a derived constant has no key");
+    REQUIRE(data == nullptr, "a derived constant has data");
+    return short_name(key);
+  }
+
   static Error verify_buffer(const format::Buffer& buffer) {
     REQUIRE(buffer.lifetime() <= Lifetime::MAX, "a buffer has an unknown lifetime");
     REQUIRE(buffer.size() > 0 && buffer.size() % 16 == 0, "a buffer's size, %u, is not a multiple of 16",
             buffer.size());
     RETURN_IF_ERROR(short_name(buffer.name()));
+    if (is_derived(buffer)) return verify_derived(buffer.name(), buffer.data());
     if (buffer.data() == nullptr) {
       REQUIRE(buffer.lifetime() != Lifetime::Constant, "a constant buffer has no data");
       return Error::Ok;
@@ -163,6 +189,7 @@ class Verifier {
     for (const uint32_t extent : {image.width(), image.height(), image.depth()}) {
       REQUIRE(extent > 0 && extent <= kMaxImageExtent, "an image has an extent of %u", extent);
     }
+    if (is_derived(image)) return verify_derived(image.derived_key(), image.data());
     if (image.data() == nullptr) return Error::Ok;
     REQUIRE(image.data()->size() == image_bytes(image), "an image and its data differ in size");
     return short_name(image.data()->key());
@@ -238,6 +265,46 @@ class Verifier {
     return Error::Ok;
   }
 
+  // Adds the derived constant that it fills to `filled`.
+  Error verify_preparation(const format::Plan& plan, const format::Dispatch& dispatch, const char* step,
+                           std::set<ResourceId>& filled) {
+    RETURN_IF_ERROR(verify_dispatch(plan, dispatch, step));
+    REQUIRE(dispatch.uniforms()->size() == 0, "step %s has a preparation with uniforms", step);
+    for (const uint32_t slot : *dispatch.grid()) {
+      const format::SizeInstruction& size = *program_.sizes()->Get(slot);
+      REQUIRE(size.op() == SizeOp::Constant && size.value() > 0,
+              "step %s has a preparation whose grid is empty or not constant", step);
+    }
+    uint32_t results = 0;
+    for (uint32_t i = 0; i < dispatch.bindings()->size(); ++i) {
+      const ResourceId id = bound_resource(program_, dispatch, i);
+      REQUIRE(is_constant(plan, id), "step %s has a preparation that binds scratch or state", step);
+      if (!is_derived(plan, id)) continue;
+      REQUIRE(writes(*dispatch.bindings()->Get(i)), "step %s has a preparation that reads a derived constant", step);
+      filled.insert(id);
+      ++results;
+    }
+    REQUIRE(results == 1, "step %s has a preparation that fills %u derived constants, not one", step, results);
+    return Error::Ok;
+  }
+
+  Error verify_dispatches(const format::Plan& plan, const format::Alternative& alternative, const char* step) {
+    std::set<ResourceId> filled;
+    for (const format::Dispatch* dispatch : preparation_of(alternative)) {
+      RETURN_IF_ERROR(verify_preparation(plan, *dispatch, step, filled));
+    }
+    for (const format::Dispatch* dispatch : *alternative.dispatches()) {
+      RETURN_IF_ERROR(verify_dispatch(plan, *dispatch, step));
+      for (uint32_t i = 0; i < dispatch->bindings()->size(); ++i) {
+        const ResourceId id = bound_resource(program_, *dispatch, i);
+        if (!is_derived(plan, id)) continue;
+        REQUIRE(!writes(*dispatch->bindings()->Get(i)), "step %s writes a derived constant", step);
+        REQUIRE(filled.count(id) != 0, "step %s reads a derived constant that it does not prepare", step);
+      }
+    }
+    return Error::Ok;
+  }
+
   Error verify_step(const format::Plan& plan, const format::Step& step) {
     const char* name = step.name()->c_str();
     REQUIRE(step.alternatives()->size() > 0, "step %s has no alternative", name);
@@ -248,7 +315,9 @@ class Verifier {
       const auto* shape = alternative->matrix_shape();
       REQUIRE(shape == nullptr || shape->size() == 0 || shape->size() == 3, "step %s has a malformed matrix shape",
               name);
-      for (const auto* dispatch : *alternative->dispatches()) RETURN_IF_ERROR(verify_dispatch(plan, *dispatch, name));
+      REQUIRE(has_targets(alternative->targets()), "step %s suits a missing target", name);
+      RETURN_IF_ERROR(short_name(alternative->configuration()));
+      RETURN_IF_ERROR(verify_dispatches(plan, *alternative, name));
     }
     return Error::Ok;
   }
@@ -257,6 +326,7 @@ class Verifier {
     RETURN_IF_ERROR(at_most(plan.buffers()->size(), kMaxResources, "buffers"));
     RETURN_IF_ERROR(at_most(plan.images()->size(), kMaxResources, "images"));
     RETURN_IF_ERROR(at_most(plan.steps()->size(), kMaxSteps, "steps"));
+    REQUIRE(has_targets(plan.targets()), "a plan suits a missing target");
     for (const auto* buffer : *plan.buffers()) RETURN_IF_ERROR(verify_buffer(*buffer));
     for (const auto* image : *plan.images()) RETURN_IF_ERROR(verify_image(*image));
     RETURN_IF_ERROR(verify_arguments(plan, *program_.inputs(), *plan.inputs(), false));

@@ -19,6 +19,7 @@ struct DispatchTime {
 struct CallRecord {
   std::shared_ptr<const Program> program;
   uint32_t plan_index = 0;
+  const char* target = "";            // lives as long as the program
   std::vector<uint8_t> alternatives;  // for each step
   uint32_t dispatches = 0;
   uint32_t barriers = 0;  // between dispatches

@@ -9,22 +9,22 @@
 
 namespace executorch_vulkan {
 
-Error Descriptors::create(const std::shared_ptr<Device>& device, const Program& program, const Selection& selection,
+Error Descriptors::create(const std::shared_ptr<Device>& device, const Program& program, const Dispatches& dispatches,
                           const Pipelines& pipelines, const Resources& resources) {
-  if (selection.dispatches.empty()) return Error::Ok;
-  RETURN_IF_ERROR(create_uniforms(device, selection));
-  RETURN_IF_ERROR(create_sets(*device, program, selection, pipelines));
+  if (dispatches.empty()) return Error::Ok;
+  RETURN_IF_ERROR(create_uniforms(device, dispatches));
+  RETURN_IF_ERROR(create_sets(*device, program, dispatches, pipelines));
   for (uint32_t i = 0; i < sets_.size(); ++i) {
-    const format::Dispatch& dispatch = *selection.dispatches[i];
+    const format::Dispatch& dispatch = *dispatches[i];
     write_set(*device, *program.root().pipelines()->Get(dispatch.pipeline()), dispatch, i, resources);
   }
   return Error::Ok;
 }
 
-Error Descriptors::create_uniforms(const std::shared_ptr<Device>& device, const Selection& selection) {
+Error Descriptors::create_uniforms(const std::shared_ptr<Device>& device, const Dispatches& dispatches) {
   std::map<std::string_view, uint32_t> known;
   VkDeviceSize total = 0;
-  for (const format::Dispatch* dispatch : selection.dispatches) {
+  for (const format::Dispatch* dispatch : dispatches) {
     const std::string_view slots(reinterpret_cast<const char*>(dispatch->uniforms()->data()),
                                  size_t{dispatch->uniforms()->size()} * 4);
     if (slots.empty()) {
@@ -43,13 +43,13 @@ Error Descriptors::create_uniforms(const std::shared_ptr<Device>& device, const 
   return Error::Ok;
 }
 
-Error Descriptors::create_sets(Device& device, const Program& program, const Selection& selection,
+Error Descriptors::create_sets(Device& device, const Program& program, const Dispatches& dispatches,
                                const Pipelines& pipelines) {
-  const auto count = static_cast<uint32_t>(selection.dispatches.size());
+  const auto count = static_cast<uint32_t>(dispatches.size());
   std::vector<VkDescriptorPoolSize> sizes = {{VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, count}};
   uint32_t counts[3] = {};
   std::vector<VkDescriptorSetLayout> layouts;
-  for (const format::Dispatch* dispatch : selection.dispatches) {
+  for (const format::Dispatch* dispatch : dispatches) {
     const auto& descriptors = *program.root().pipelines()->Get(dispatch->pipeline())->descriptors();
     for (uint32_t i = 0; i < descriptors.size(); ++i) ++counts[descriptors.GetEnum<uint8_t>(i)];
     layouts.push_back(pipelines[dispatch->pipeline()].layout->set.get());

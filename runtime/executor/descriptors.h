@@ -10,10 +10,10 @@ namespace executorch_vulkan {
 
 class Descriptors {
  public:
-  [[nodiscard]] Error create(const std::shared_ptr<Device>& device, const Program& program, const Selection& selection,
-                             const Pipelines& pipelines, const Resources& resources);
+  [[nodiscard]] Error create(const std::shared_ptr<Device>& device, const Program& program,
+                             const Dispatches& dispatches, const Pipelines& pipelines, const Resources& resources);
 
-  // `dispatch` is an index into Selection::dispatches.
+  // `dispatch` is an index into `dispatches`.
   VkDescriptorSet set(uint32_t dispatch) const { return sets_[dispatch]; }
 
   [[nodiscard]] Error write_uniforms(const Selection& selection, const Choice& choice,
@@ -28,8 +28,8 @@ class Descriptors {
   };
   static constexpr uint32_t kNoBlock = UINT32_MAX;
 
-  Error create_uniforms(const std::shared_ptr<Device>& device, const Selection& selection);
-  Error create_sets(Device& device, const Program& program, const Selection& selection, const Pipelines& pipelines);
+  Error create_uniforms(const std::shared_ptr<Device>& device, const Dispatches& dispatches);
+  Error create_sets(Device& device, const Program& program, const Dispatches& dispatches, const Pipelines& pipelines);
   void write_set(Device& device, const format::Pipeline& pipeline, const format::Dispatch& dispatch, uint32_t index,
                  const Resources& resources) const;
 

@@ -3,6 +3,7 @@
 #include <executorch/runtime/platform/platform.h>
 
 #include "core/work.h"
+#include "executor/preparation.h"
 
 namespace executorch_vulkan {
 
@@ -13,6 +14,7 @@ Error Executor::load(const void* data, size_t size, const NamedDataMap* map, con
   RETURN_IF_ERROR(plan_.program->parse(data, size));
   RETURN_IF_ERROR(Device::acquire(options, plan_.device));
   plan_.info = adapt_device(plan_.device->physical().info, options);
+  plan_.program->set_cores(plan_.info.cores);
   plan_.work_budget = work_budget(plan_.info, options);
   poisons_ = options.poison;
   profiles_ = options.profile;
@@ -22,8 +24,12 @@ Error Executor::load(const void* data, size_t size, const NamedDataMap* map, con
   RETURN_IF_ERROR(plan_.select_and_compile(options));
   RETURN_IF_ERROR(setup_.create(*plan_.device, options.timeout_ms));
   RETURN_IF_ERROR(call_.create(*plan_.device, options.timeout_ms));
-  RETURN_IF_ERROR(plan_.resources.create(plan_.device, plan_.info, program, plan_.selection, map, origin, setup_));
-  RETURN_IF_ERROR(plan_.descriptors.create(plan_.device, program, plan_.selection, plan_.pipelines, plan_.resources));
+  const auto prepare = [&](const Dispatches& dispatches) { return run_preparation(plan_, dispatches, setup_); };
+  RETURN_IF_ERROR(
+      plan_.resources.create(plan_.device, plan_.info, program, plan_.selection, map, origin, prepare, setup_));
+  plan_.pipelines.keep_only(plan_.selection.dispatches);
+  RETURN_IF_ERROR(
+      plan_.descriptors.create(plan_.device, program, plan_.selection.dispatches, plan_.pipelines, plan_.resources));
   return transfers_.create(plan_.device, program.root(), *plan_.selection.plan, plan_.resources);
 }
 
@@ -63,6 +69,7 @@ Error Executor::run(Arguments arguments, bool timed, et_timestamp_t& started, bo
   if (poisons_) RETURN_IF_ERROR(plan_.resources.poison(setup_));
   RETURN_IF_ERROR(transfers_.send(arguments, copies_));
   RETURN_IF_ERROR(recorder_.update(choice_.launches, copies_, timed ? &timestamps_ : nullptr, recorded));
+  if (recorded) ++statistics.recordings;
   if (timed) started = executorch::runtime::pal_current_ticks();
   RETURN_IF_ERROR(call_.run());
   return transfers_.receive(arguments);
@@ -72,6 +79,7 @@ Error Executor::report(bool timed, bool recorded) {
   CallRecord& call = last_call;
   call.program = plan_.program;
   call.plan_index = plan_.selection.plan_index;
+  call.target = plan_.selection.target;
   call.alternatives = choice_.alternatives;
   call.dispatches = static_cast<uint32_t>(choice_.launches.size());
   call.barriers = recorder_.barriers();

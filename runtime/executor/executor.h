@@ -30,8 +30,8 @@ class Executor {
   LoadedPlan plan_;
   Transfers transfers_;
   Timestamps timestamps_;
-  Recorder recorder_{plan_, call_};
-  Commands setup_;  // uploads, resets and poison
+  Recorder recorder_{plan_, plan_.selection.dispatches, plan_.descriptors, call_};
+  Commands setup_;  // uploads, preparation, resets and poison
   Commands call_;
   bool poisons_ = false;
   bool profiles_ = false;

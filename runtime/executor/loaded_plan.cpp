@@ -15,8 +15,10 @@ Error LoadedPlan::select_and_compile(const Options& options) {
   do {
     known_failures = preferences.failed_pipelines;
     RETURN_IF_ERROR(select_plan(*program, info, preferences, selection));
+    Dispatches dispatches = selection.dispatches;
+    for (const Preparation& preparation : selection.preparations) dispatches.push_back(preparation.dispatch);
     RETURN_IF_ERROR(
-        pipelines.create(*device, *program, selection, cache.handle(), work_budget, preferences.failed_pipelines));
+        pipelines.create(*device, *program, dispatches, cache.handle(), work_budget, preferences.failed_pipelines));
   } while (preferences.failed_pipelines != known_failures);
   cache.save();
   return Error::Ok;

@@ -17,7 +17,6 @@ Error Recorder::update(const std::vector<Launch>& launches, const std::vector<Co
   copies_ = copies;
   timestamps_ = timestamps;
   RETURN_IF_ERROR(record());
-  ++statistics.recordings;
   is_valid_ = true;
   return Error::Ok;
 }
@@ -55,7 +54,7 @@ void Recorder::record_copies(bool inputs) const {
 
 Error Recorder::record_launch(uint32_t index) {
   const Launch& launch = launches_[index];
-  const format::Dispatch& dispatch = *plan_.selection.dispatches[launch.dispatch];
+  const format::Dispatch& dispatch = *dispatches_[launch.dispatch];
   const double work = launch_work(*plan_.program, dispatch, launch);
   if (submission_work_ > 0 && submission_work_ + work > plan_.work_budget) RETURN_IF_ERROR(start_next_submission());
 
@@ -99,13 +98,13 @@ Error Recorder::record_in_parts(const Launch& launch, double work) {
 
 void Recorder::bind(const Launch& launch) {
   const DeviceApi& vk = plan_.device->vk;
-  const format::Dispatch& dispatch = *plan_.selection.dispatches[launch.dispatch];
+  const format::Dispatch& dispatch = *dispatches_[launch.dispatch];
   const Pipeline& pipeline = plan_.pipelines[dispatch.pipeline()];
   if (std::exchange(bound_pipeline_, pipeline.handle.get()) != pipeline.handle.get()) {
     vk.CmdBindPipeline(commands_.current(), VK_PIPELINE_BIND_POINT_COMPUTE, bound_pipeline_);
   }
   VkPipelineLayout layout = pipeline.layout->pipeline.get();
-  VkDescriptorSet set = plan_.descriptors.set(launch.dispatch);
+  VkDescriptorSet set = descriptors_.set(launch.dispatch);
   vk.CmdBindDescriptorSets(commands_.current(), VK_PIPELINE_BIND_POINT_COMPUTE, layout, 0, 1, &set, 0, nullptr);
   if (dispatch.push()->size() == 0) return;
   vk.CmdPushConstants(commands_.current(), layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, dispatch.push()->size() * 4,

@@ -10,7 +10,9 @@ namespace executorch_vulkan {
 
 class Recorder {
  public:
-  Recorder(const LoadedPlan& plan, Commands& commands) : plan_(plan), commands_(commands) {}
+  // A launch names one of `dispatches`, for which `descriptors` were created.
+  Recorder(const LoadedPlan& plan, const Dispatches& dispatches, const Descriptors& descriptors, Commands& commands)
+      : plan_(plan), dispatches_(dispatches), descriptors_(descriptors), commands_(commands) {}
 
   // Does nothing if `commands` already holds this call. `timestamps` is null unless the call is timed.
   [[nodiscard]] Error update(const std::vector<Launch>& launches, const std::vector<Copy>& copies,
@@ -28,6 +30,8 @@ class Recorder {
   Error start_next_submission();
 
   const LoadedPlan& plan_;
+  const Dispatches& dispatches_;
+  const Descriptors& descriptors_;
   Commands& commands_;
 
   bool is_valid_ = false;

@@ -26,7 +26,8 @@ std::vector<uint32_t> joined(std::vector<uint32_t> first, const std::vector<uint
 }  // namespace
 
 Error Resources::create(const std::shared_ptr<Device>& device, const DeviceInfo& info, const Program& program,
-                        const Selection& selection, const NamedDataMap* map, const Origin& origin, Commands& commands) {
+                        const Selection& selection, const NamedDataMap* map, const Origin& origin,
+                        const Prepare& prepare, Commands& commands) {
   device_ = device;
   plan_ = selection.plan;
   map_ = map;
@@ -34,6 +35,10 @@ Error Resources::create(const std::shared_ptr<Device>& device, const DeviceInfo&
   images_.resize(plan_->images()->size());
   const std::lock_guard lock(SharedResources::instance().mutex);
   RETURN_IF_ERROR(take_shared(program, selection, origin));
+  std::vector<const Preparation*> preparations;
+  for (const Preparation& preparation : selection.preparations) {
+    if (!holds(preparation.result)) preparations.push_back(&preparation);
+  }
 
   // Each kind gets its own allocations, since each is freed at a different time.
   std::vector<uint32_t> scratch, mapped, constants, states, scratch_images, constant_images;
@@ -41,13 +46,13 @@ Error Resources::create(const std::shared_ptr<Device>& device, const DeviceInfo&
   for (uint32_t i = 0; i < buffers_.size(); ++i) {
     if (!selection.uses_buffer[i] || buffers_[i] != nullptr) continue;
     const Lifetime lifetime = plan_->buffers()->Get(i)->lifetime();
-    if (lifetime == Lifetime::Constant) constants.push_back(i);
+    if (is_constant(*plan_->buffers()->Get(i))) constants.push_back(i);
     if (lifetime == Lifetime::State) states.push_back(i);
     if (lifetime == Lifetime::Scratch) (info.unified_memory && has_arguments[i] ? mapped : scratch).push_back(i);
   }
   for (uint32_t i = 0; i < images_.size(); ++i) {
     if (!selection.uses_image[i] || images_[i] != nullptr) continue;
-    (plan_->images()->Get(i)->data() != nullptr ? constant_images : scratch_images).push_back(i);
+    (is_constant(*plan_->images()->Get(i)) ? constant_images : scratch_images).push_back(i);
   }
   RETURN_IF_ERROR(add_buffers(scratch, Placement::Device, statistics.scratch_bytes));
   RETURN_IF_ERROR(add_buffers(mapped, Placement::Unified, statistics.scratch_bytes));
@@ -56,22 +61,74 @@ Error Resources::create(const std::shared_ptr<Device>& device, const DeviceInfo&
   RETURN_IF_ERROR(add_images(scratch_images, info.suballocates_images, statistics.scratch_bytes));
   RETURN_IF_ERROR(add_images(constant_images, info.suballocates_images, statistics.constant_bytes));
   RETURN_IF_ERROR(fill(joined(constants, states), joined(scratch_images, constant_images), commands));
+  RETURN_IF_ERROR(derive(preparations, info.suballocates_images, prepare, commands));
   publish();
   return Error::Ok;
+}
+
+// In batches, so that the device never holds a whole model's weights in both forms.
+Error Resources::derive(const std::vector<const Preparation*>& preparations, bool suballocate, const Prepare& prepare,
+                        Commands& commands) {
+  constexpr uint64_t kBatchBytes = 8U << 20;
+  Dispatches batch;
+  std::set<ResourceId> sources;
+  uint64_t bytes = 0;
+  for (const Preparation* preparation : preparations) {
+    batch.push_back(preparation->dispatch);
+    for (const ResourceId source : preparation->sources) {
+      if (!holds(source) && sources.insert(source).second) bytes += resource_bytes(*plan_, source);
+    }
+    if (bytes < kBatchBytes && preparation != preparations.back()) continue;
+    RETURN_IF_ERROR(derive_batch(batch, sources, suballocate, prepare, commands));
+    batch.clear();
+    sources.clear();
+    bytes = 0;
+  }
+  return Error::Ok;
+}
+
+// `sources` are the constants that no call reads. After a failure they are kept, since the GPU may be at work on them.
+Error Resources::derive_batch(const Dispatches& dispatches, const std::set<ResourceId>& sources, bool suballocate,
+                              const Prepare& prepare, Commands& commands) {
+  std::vector<uint32_t> buffers, images;
+  for (const ResourceId source : sources) {
+    take_shared_constant(source);
+    if (!holds(source)) (source.is_image ? images : buffers).push_back(source.index);
+  }
+  RETURN_IF_ERROR(add_buffers(buffers, Placement::Device, statistics.staging_bytes));
+  RETURN_IF_ERROR(add_images(images, suballocate, statistics.staging_bytes));
+  RETURN_IF_ERROR(fill(buffers, images, commands));
+  RETURN_IF_ERROR(prepare(dispatches));
+  for (const ResourceId source : sources) {
+    if (source.is_image) {
+      images_[source.index] = nullptr;
+    } else {
+      buffers_[source.index] = nullptr;
+    }
+  }
+  return Error::Ok;
+}
+
+void Resources::take_shared_constant(ResourceId id) {
+  const SharedResources& shared = SharedResources::instance();
+  if (id.is_image) {
+    images_[id.index] = shared.find(*device_, *plan_->images()->Get(id.index));
+  } else {
+    buffers_[id.index] = shared.find(*device_, *plan_->buffers()->Get(id.index));
+  }
 }
 
 Error Resources::take_shared(const Program& program, const Selection& selection, const Origin& origin) {
   SharedResources& shared = SharedResources::instance();
   shared.forget_freed();
   for (uint32_t i = 0; i < images_.size(); ++i) {
-    const format::Image& description = *plan_->images()->Get(i);
-    if (selection.uses_image[i] && description.data() != nullptr) images_[i] = shared.find(*device_, description);
+    if (selection.uses_image[i] && is_constant(*plan_->images()->Get(i))) take_shared_constant({true, i});
   }
   const flatbuffers::String* key = program.root().state_key();
   for (uint32_t i = 0; i < buffers_.size(); ++i) {
     const format::Buffer& description = *plan_->buffers()->Get(i);
     if (!selection.uses_buffer[i]) continue;
-    if (description.lifetime() == Lifetime::Constant) buffers_[i] = shared.find(*device_, description);
+    if (is_constant(description)) take_shared_constant({false, i});
     if (description.lifetime() != Lifetime::State) continue;
     const auto lease = states_.emplace_back(State{i, std::make_shared<StateLease>()}).lease;
     if (key == nullptr || key->size() == 0 || description.name() == nullptr) continue;
@@ -121,12 +178,11 @@ void Resources::publish() {
   SharedResources& shared = SharedResources::instance();
   for (uint32_t i = 0; i < buffers_.size(); ++i) {
     const format::Buffer& description = *plan_->buffers()->Get(i);
-    if (buffers_[i] != nullptr && description.lifetime() == Lifetime::Constant)
-      shared.publish(*device_, description, buffers_[i]);
+    if (buffers_[i] != nullptr && is_constant(description)) shared.publish(*device_, description, buffers_[i]);
   }
   for (uint32_t i = 0; i < images_.size(); ++i) {
     const format::Image& description = *plan_->images()->Get(i);
-    if (images_[i] != nullptr && description.data() != nullptr) shared.publish(*device_, description, images_[i]);
+    if (images_[i] != nullptr && is_constant(description)) shared.publish(*device_, description, images_[i]);
   }
   for (const auto& [index, lease] : states_) {
     if (lease->state == nullptr)
@@ -154,7 +210,7 @@ Error Resources::poison(Commands& commands) const {
   }
   for (uint32_t i = 0; i < images_.size(); ++i) {
     const format::Image& description = *plan_->images()->Get(i);
-    if (images_[i] == nullptr || description.data() != nullptr) continue;
+    if (images_[i] == nullptr || is_constant(description)) continue;
     VkClearColorValue color{};
     std::fill_n(color.uint32, 4, description.format() == format::ImageFormat::Rgba16Uint ? kPattern >> 16 : kPattern);
     device_->vk.CmdClearColorImage(commands.current(), images_[i]->handle.get(), VK_IMAGE_LAYOUT_GENERAL, &color, 1,

@@ -1,7 +1,9 @@
 // The buffers and images of a loaded plan.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "core/planner.h"
@@ -12,10 +14,13 @@ namespace executorch_vulkan {
 
 class Resources {
  public:
+  // Runs preparations, whose resources exist until it returns.
+  using Prepare = std::function<Error(const Dispatches&)>;
+
   // Creates and fills those that `selection` uses, or takes them from other programs. `map` must outlive this.
   [[nodiscard]] Error create(const std::shared_ptr<Device>& device, const DeviceInfo& info, const Program& program,
                              const Selection& selection, const NamedDataMap* map, const Origin& origin,
-                             Commands& commands);
+                             const Prepare& prepare, Commands& commands);
 
   const Buffer& buffer(uint32_t index) const { return *buffers_[index]; }
   const Image& image(uint32_t index) const { return *images_[index]; }
@@ -39,6 +44,12 @@ class Resources {
   Error add_buffers(const std::vector<uint32_t>& indices, Placement placement, Counter& counter);
   Error add_images(const std::vector<uint32_t>& indices, bool suballocate, Counter& counter);
   Error fill(const std::vector<uint32_t>& buffers, const std::vector<uint32_t>& images, Commands& commands) const;
+  Error derive(const std::vector<const Preparation*>& preparations, bool suballocate, const Prepare& prepare,
+               Commands& commands);
+  Error derive_batch(const Dispatches& dispatches, const std::set<ResourceId>& sources, bool suballocate,
+                     const Prepare& prepare, Commands& commands);
+  void take_shared_constant(ResourceId id);
+  bool holds(ResourceId id) const { return id.is_image ? images_[id.index] != nullptr : buffers_[id.index] != nullptr; }
   void publish();
 
   std::shared_ptr<Device> device_;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cinttypes>
 
+#include "core/tables.h"
+
 namespace executorch_vulkan {
 namespace {
 
@@ -16,14 +18,19 @@ std::string data_key(const Device& device, const format::Data& data) {
          data.key()->str();
 }
 
+std::string derived_key(const Device& device, const flatbuffers::String& key) {
+  return format_text("%p derived ", static_cast<const void*>(&device)) + key.str();
+}
+
 std::string constant_key(const Device& device, const format::Buffer& buffer) {
-  return format_text("buffer %u ", buffer.size()) + data_key(device, *buffer.data());
+  return format_text("buffer %u ", buffer.size()) +
+         (is_derived(buffer) ? derived_key(device, *buffer.name()) : data_key(device, *buffer.data()));
 }
 
 std::string constant_key(const Device& device, const format::Image& image) {
-  return format_text("image %d %d %u %u ", static_cast<int>(image.format()), image.dimensions(), image.width(),
-                     image.height()) +
-         data_key(device, *image.data());
+  return format_text("image %d %d %u %u %u ", static_cast<int>(image.format()), image.dimensions(), image.width(),
+                     image.height(), image.depth()) +
+         (is_derived(image) ? derived_key(device, *image.derived_key()) : data_key(device, *image.data()));
 }
 
 template <typename Resource>

@@ -9,7 +9,7 @@ namespace executorch_vulkan {
 
 using executorch::ET_RUNTIME_NAMESPACE::NamedDataMap;
 
-// Without data, a buffer becomes zeros and an image only gets its layout.
+// Without data, a buffer or derived image becomes zeros, and a scratch image only gets its layout.
 [[nodiscard]] Error upload(const NamedDataMap* map, const format::Buffer& description, const Buffer& buffer,
                            Uploader& uploader);
 [[nodiscard]] Error upload(const NamedDataMap* map, const format::Image& description, const Image& image,

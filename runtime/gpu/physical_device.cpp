@@ -22,6 +22,11 @@ constexpr Extension kIntegerDot{"VK_KHR_shader_integer_dot_product", VK_API_VERS
 constexpr Extension kSizeControl{"VK_EXT_subgroup_size_control", VK_API_VERSION_1_3};
 constexpr Extension kCooperativeMatrix{"VK_KHR_cooperative_matrix", kNeverCore};
 constexpr Extension kPortabilitySubset{"VK_KHR_portability_subset", kNeverCore};
+constexpr Extension kNvidiaCores{"VK_NV_shader_sm_builtins", kNeverCore};
+constexpr Extension kAmdCores{"VK_AMD_shader_core_properties", kNeverCore};
+constexpr Extension kAmdActiveCores{"VK_AMD_shader_core_properties2", kNeverCore};
+
+constexpr int kHoneykrispDriverId = 26;  // VK_DRIVER_ID_MESA_HONEYKRISP, which older headers lack
 
 bool offers(const PhysicalDevice& device, Extension extension) {
   return device.api >= extension.core_since || has_extension(device.extensions, extension.name);
@@ -76,6 +81,7 @@ void read_identity(const VkPhysicalDeviceProperties& properties, VkDriverId driv
   if (driver == VK_DRIVER_ID_MOLTENVK) info.driver = Driver::MoltenVk;
   if (driver == VK_DRIVER_ID_MESA_RADV) info.driver = Driver::Radv;
   if (driver == VK_DRIVER_ID_MESA_TURNIP) info.driver = Driver::Turnip;
+  if (static_cast<int>(driver) == kHoneykrispDriverId) info.driver = Driver::Honeykrisp;
 }
 
 #ifdef VK_KHR_cooperative_matrix
@@ -169,6 +175,31 @@ Error read_capabilities(const Instance& instance, PhysicalDevice& device) {
   return Error::Ok;
 }
 
+uint32_t read_cores(const Instance& instance, const PhysicalDevice& device) {
+  auto properties = make<VkPhysicalDeviceProperties2>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2);
+  auto nvidia = make<VkPhysicalDeviceShaderSMBuiltinsPropertiesNV>(
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV);
+  auto amd =
+      make<VkPhysicalDeviceShaderCorePropertiesAMD>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_AMD);
+  auto amd_active =
+      make<VkPhysicalDeviceShaderCoreProperties2AMD>(VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD);
+  if (offers(device, kNvidiaCores)) chain(properties, nvidia);
+  if (offers(device, kAmdCores)) chain(properties, amd);
+  if (offers(device, kAmdActiveCores)) chain(properties, amd_active);
+#ifdef VK_ARM_shader_core_builtins
+  auto arm = make<VkPhysicalDeviceShaderCoreBuiltinsPropertiesARM>(
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_BUILTINS_PROPERTIES_ARM);
+  if (offers(device, {"VK_ARM_shader_core_builtins", kNeverCore})) chain(properties, arm);
+#endif
+  instance.vk.GetPhysicalDeviceProperties2(device.handle, &properties);
+#ifdef VK_ARM_shader_core_builtins
+  if (arm.shaderCoreCount != 0) return arm.shaderCoreCount;
+#endif
+  if (nvidia.shaderSMCount != 0) return nvidia.shaderSMCount;
+  if (amd_active.activeComputeUnitCount != 0) return amd_active.activeComputeUnitCount;
+  return amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray;
+}
+
 void read_memory(const Instance& instance, PhysicalDevice& device) {
   constexpr VkMemoryPropertyFlags kUnified =
       VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT | VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
@@ -227,6 +258,7 @@ Error list_physical_devices(const Instance& instance, std::vector<PhysicalDevice
     RETURN_IF_ERROR(read_extensions(instance, device));
     RETURN_IF_ERROR(read_capabilities(instance, device));
     read_memory(instance, device);
+    device.info.cores = read_cores(instance, device);
     devices.push_back(std::move(device));
   }
   return Error::Ok;

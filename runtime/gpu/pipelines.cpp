@@ -85,19 +85,27 @@ Error Pipelines::find_layout(Device& device, const format::Pipeline& description
   return Error::Ok;
 }
 
-Error Pipelines::create(Device& device, const Program& program, const Selection& selection, VkPipelineCache cache,
+void Pipelines::keep_only(const Dispatches& dispatches) {
+  std::vector<bool> is_used(pipelines_.size());
+  for (const format::Dispatch* dispatch : dispatches) is_used[dispatch->pipeline()] = true;
+  for (size_t i = 0; i < pipelines_.size(); ++i) {
+    if (!is_used[i]) pipelines_[i] = Pipeline();
+  }
+}
+
+Error Pipelines::create(Device& device, const Program& program, const Dispatches& dispatches, VkPipelineCache cache,
                         double work_budget, std::vector<bool>& failed) {
   const auto& descriptions = *program.root().pipelines();
   const auto& shaders = *program.root().shaders();
   std::vector<double> heaviest(descriptions.size(), -1);
-  for (const format::Dispatch* dispatch : selection.dispatches) {
+  for (const format::Dispatch* dispatch : dispatches) {
     heaviest[dispatch->pipeline()] = std::max(heaviest[dispatch->pipeline()], dispatch_work(*dispatch));
   }
   pipelines_.resize(descriptions.size());
+  keep_only(dispatches);
   std::vector<Request> requests;
   std::vector<VkSpecializationMapEntry> entries;
   for (uint32_t i = 0; i < descriptions.size(); ++i) {
-    if (heaviest[i] < 0) pipelines_[i] = Pipeline();
     if (heaviest[i] < 0 || pipelines_[i].handle) continue;
     requests.push_back({i, {}, {}});
     for (auto id = static_cast<uint32_t>(entries.size()); id < descriptions[i]->specialization()->size(); ++id) {

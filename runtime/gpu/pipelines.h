@@ -25,10 +25,12 @@ VkDescriptorType descriptor_type(format::Descriptor descriptor);
 
 class Pipelines {
  public:
-  // Creates, in one batch, what `selection` uses and is missing, and drops what it does not use. A pipeline that the
+  // Creates, in one batch, what `dispatches` use and is missing, and drops the rest. A pipeline that the
   // driver refuses is marked in `failed`, and is not an error. Those with a dispatch above `work_budget` can be split.
-  [[nodiscard]] Error create(Device& device, const Program& program, const Selection& selection, VkPipelineCache cache,
-                             double work_budget, std::vector<bool>& failed);
+  [[nodiscard]] Error create(Device& device, const Program& program, const Dispatches& dispatches,
+                             VkPipelineCache cache, double work_budget, std::vector<bool>& failed);
+
+  void keep_only(const Dispatches& dispatches);
 
   const Pipeline& operator[](uint32_t index) const { return pipelines_[index]; }
 

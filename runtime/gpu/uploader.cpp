@@ -65,6 +65,11 @@ Error Uploader::fill_image(const Image& image, const format::Image& description,
   layout.subresourceRange = kWholeImage;
   device_->vk.CmdPipelineBarrier(commands_.current(), VK_PIPELINE_STAGE_TOP_OF_PIPE_BIT, kUsers.stages, 0, 0, nullptr,
                                  0, nullptr, 1, &layout);
+  if (is_derived(description)) {  // Its preparation need not write the padding.
+    const VkClearColorValue zero{};
+    device_->vk.CmdClearColorImage(commands_.current(), image.handle.get(), VK_IMAGE_LAYOUT_GENERAL, &zero, 1,
+                                   &kWholeImage);
+  }
   if (data == nullptr) return Error::Ok;
 
   const size_t row_bytes = size_t{texel_bytes(description.format())} * description.width();

@@ -14,7 +14,7 @@ class Uploader {
   // `data` may be freed when each returns. What it does not cover becomes zero.
   [[nodiscard]] Error fill_buffer(const Buffer& buffer, const uint8_t* data, size_t size);
 
-  // Also moves the image to the GENERAL layout, which is all it does if `data` is null.
+  // Also moves the image to the GENERAL layout, and clears a derived one. Without `data` it does no more.
   [[nodiscard]] Error fill_image(const Image& image, const format::Image& description, const uint8_t* data);
 
   // Runs what is still only recorded.

@@ -64,12 +64,19 @@ nb::bytes describe_device(const nb::dict& fields) {
 
 nb::bytes preview(const nb::bytes& data, const nb::dict& fields) {
   Options options = current_options();
-  options.device_class = nb::cast<std::string>(fields["device_class"]);
+  const DeviceInfo reported = parse_device(fields);
+  const auto target = nb::cast<std::string>(fields["target"]);
+  // The device's own target yields to a class that the caller has changed.
+  raise_unless_ok(apply_settings({{"target", target == target_name(classify(reported)) ? "" : target},
+                                  {"device_class", nb::cast<std::string>(fields["device_class"])}},
+                                 options));
+  const DeviceInfo device = adapt_device(reported, options);
   Program program;
   Selection selection;
   raise_unless_ok(program.parse(data.c_str(), data.size()));
+  program.set_cores(device.cores);
   const Preferences preferences{options.plan, split_text(options.prefer, ','), nullptr, {}};
-  raise_unless_ok(select_plan(program, adapt_device(parse_device(fields), options), preferences, selection));
+  raise_unless_ok(select_plan(program, device, preferences, selection));
   return to_bytes(report_selection(selection).text());
 }
 

@@ -28,6 +28,7 @@ Json report_limits(const Limits& limits) {
 Json report_time(const CallRecord& call, const DispatchTime& time) {
   const format::Program& program = call.program->root();
   const format::Step& step = *call.plan().steps()->Get(time.step);
+  const format::Alternative& alternative = *step.alternatives()->Get(call.alternatives[time.step]);
   Json operators = Json::array();
   if (step.operators() != nullptr) {
     for (const flatbuffers::String* name : *step.operators()) operators.push(name->str());
@@ -35,7 +36,8 @@ Json report_time(const CallRecord& call, const DispatchTime& time) {
   return Json::object()
       .set("step", time.step)
       .set("name", step.name()->str())
-      .set("alternative", step.alternatives()->Get(call.alternatives[time.step])->name()->str())
+      .set("alternative", alternative.name()->str())
+      .set("configuration", configuration_of(alternative))
       .set("shader",
            program.shaders()->Get(program.pipelines()->Get(time.dispatch->pipeline())->shader())->name()->str())
       .set("operators", operators)
@@ -63,7 +65,9 @@ Json report_device(const DeviceInfo& device, size_t index, bool is_selected) {
       .set("selected", is_selected)
       .set("type", kTypeNames[static_cast<size_t>(device.type)])
       .set("driver", kDriverNames[static_cast<size_t>(device.driver)])
-      .set("device_class", device_class_name(device.device_class))
+      .set("target", target_name(device.target))
+      .set("device_class", device_class_name(class_of(device.target)))
+      .set("cores", device.cores)
       .set("vendor_id", device.vendor_id)
       .set("device_id", device.device_id)
       .set("driver_version", device.driver_version)
@@ -93,18 +97,23 @@ Error report_devices(const Options& options, Json& report) {
 Json report_call(const CallRecord& call) {
   Json steps = Json::array();
   Json alternatives = Json::array();
+  Json configurations = Json::array();
   for (uint32_t i = 0; i < call.alternatives.size(); ++i) {
     const format::Step& step = *call.plan().steps()->Get(i);
     steps.push(step.name()->str());
-    alternatives.push(step.alternatives()->Get(call.alternatives[i])->name()->str());
+    const format::Alternative& alternative = *step.alternatives()->Get(call.alternatives[i]);
+    alternatives.push(alternative.name()->str());
+    configurations.push(configuration_of(alternative));
   }
   Json times = Json::array();
   for (const DispatchTime& time : call.times) times.push(report_time(call, time));
   return Json::object()
       .set("program", format_text("%016" PRIx64, call.program->checksum()))
       .set("plan", call.plan().name()->str())
+      .set("target", call.target)
       .set("steps", steps)
       .set("alternatives", alternatives)
+      .set("configurations", configurations)
       .set("dispatches", call.dispatches)
       .set("barriers", call.barriers)
       .set("submissions", call.submissions)
@@ -114,13 +123,23 @@ Json report_call(const CallRecord& call) {
 }
 
 Json report_selection(const Selection& selection) {
-  Json steps = Json::array();
+  Json names = Json::array();
+  Json configurations = Json::array();
   for (const std::vector<Candidate>& candidates : selection.steps) {
-    Json names = Json::array();
-    for (const Candidate& candidate : candidates) names.push(candidate.alternative->name()->str());
-    steps.push(names);
+    Json step_names = Json::array();
+    Json step_configurations = Json::array();
+    for (const Candidate& candidate : candidates) {
+      step_names.push(candidate.alternative->name()->str());
+      step_configurations.push(configuration_of(*candidate.alternative));
+    }
+    names.push(step_names);
+    configurations.push(step_configurations);
   }
-  return Json::object().set("plan", selection.plan->name()->str()).set("alternatives", steps);
+  return Json::object()
+      .set("plan", selection.plan->name()->str())
+      .set("target", selection.target)
+      .set("alternatives", names)
+      .set("configurations", configurations);
 }
 
 Json report_statistics() {

@@ -9,7 +9,7 @@ namespace executorch_vulkan {
 
 // Indexed by DeviceType and by Driver.
 inline constexpr const char* kTypeNames[] = {"discrete", "integrated", "other", "software"};
-inline constexpr const char* kDriverNames[] = {"other", "moltenvk", "radv", "turnip"};
+inline constexpr const char* kDriverNames[] = {"other", "moltenvk", "radv", "turnip", "honeykrisp"};
 
 // Every device, marked with the one that `options` select.
 [[nodiscard]] Error report_devices(const Options& options, Json& report);

@@ -11,7 +11,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -114,7 +114,7 @@ def configured(**changes: OptionValue) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Device:
-    """A device as planning sees it: after its quirks, and the options `floor`, `device_class` and `staging`."""
+    """A device as planning sees it: after its quirks, and options such as `target`, `floor` and `staging`."""
 
     index: int
     name: str
@@ -136,6 +136,8 @@ class Device:
     memory_bytes: int
     limits: dict[str, Any]
     quirks: list[str]
+    target: str = ""  # the GPU family whose kernels it takes
+    cores: int = 0  # 0 if the driver does not tell
 
 
 def devices() -> list[Device]:
@@ -156,6 +158,8 @@ def describe_device(**fields: Any) -> Device:
 class Selection:
     plan: str
     alternatives: list[list[str]]  # for each step, those that a call can reach, in the order that it tries them
+    configurations: list[list[str]] = field(default_factory=list, compare=False)  # of those alternatives
+    target: str = field(default="", compare=False)  # the device's, or the nearest that the plan has
 
 
 def preview(delegate_data: bytes, device: Device) -> Selection:
@@ -177,6 +181,7 @@ class DispatchTime:
     bytes: int
     start_us: float
     duration_us: float
+    configuration: str = ""
 
 
 @dataclass(frozen=True)
@@ -193,6 +198,8 @@ class Call:
     copies: int  # made by the GPU, for inputs and outputs
     recorded: bool  # False if it replayed the previous call's commands
     times: list[DispatchTime]  # empty without the option `profile`
+    configurations: list[str] = field(default_factory=list)  # of the chosen alternatives; "" for one that has none
+    target: str = ""  # the device's, or the nearest that the plan has
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> Call:

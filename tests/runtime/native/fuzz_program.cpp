@@ -61,7 +61,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   capable.features = format::Feature::ANY;
   capable.matrix_shapes = {{16, 16, 16}};
   capable.min_subgroup_size = capable.max_subgroup_size = 32;
-  capable.device_class = format::DeviceClass::Desktop;
+  capable.target = Target::Discrete;
   for (const DeviceInfo& device : {DeviceInfo(), capable}) {
     Selection selection;
     if (select_plan(program, device, {}, selection) != Error::Ok) continue;

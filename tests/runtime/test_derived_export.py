@@ -1,0 +1,61 @@
+"""`Context.derive` from the compiler to the device, with a kernel that reads its weights transposed and summed."""
+
+import pytest
+import torch
+
+from executorch_vulkan.backend import kernels
+from executorch_vulkan.backend.expr import Load, fold
+from executorch_vulkan.backend.index import as_index
+from executorch_vulkan.backend.term import replace
+from tests.harness import check
+
+ROWS = 37
+
+
+class Layers(torch.nn.Module):
+    def __init__(self, columns):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.randn(ROWS, columns) for _ in range(3))
+
+    def forward(self, x, y, z):
+        return [value * weight for value, weight in zip((x, y, z), self.weights, strict=True)]
+
+
+def transposed(weight, row, column):
+    return Load(weight, (row, column))
+
+
+def through_a_sum(weight, row, column):
+    return fold("sum", (as_index(2),), lambda _: Load(weight, (row, column)) * 0.5)
+
+
+def derive_weights(monkeypatch, element):
+    plain = kernels.map_alternatives
+
+    def alternatives(node, context):
+        def derived(part):
+            if node.output in context.derivations or not isinstance(part, Load) or not part.tensor.is_constant:
+                return None
+            shape = part.tensor.shape[::-1]
+            layout = context.texel_layout(shape, context.layouts[part.tensor].dtype)
+            tensor = context.derive(shape, layout, lambda column, row: element(part.tensor, row, column))
+            return Load(tensor, part.index[::-1])
+
+        return plain(node.map_terms(lambda value: replace(value, derived)), context)
+
+    monkeypatch.setattr(kernels, "map_alternatives", alternatives)
+
+
+@pytest.mark.parametrize(
+    ("columns", "element", "half"), [(5, transposed, False), (1023, transposed, True), (130, through_a_sum, False)]
+)
+def test_each_of_equal_layers_derives_its_own_weights(monkeypatch, columns, element, half):
+    derive_weights(monkeypatch, element)
+    inputs = tuple(torch.randn(ROWS, columns) for _ in range(3))
+    runs = [{"target": "mali"}, {"target": "adreno7xx"}]
+    tolerance = 4e-3 if half else 1e-6
+    lowered = check(Layers(columns), inputs, variants=[{"force_fp16": half}], runs=runs, tolerance=tolerance)
+    buffers, textures = lowered.programs[0]["plans"]
+    assert len({buffer["name"] for buffer in buffers["buffers"] if buffer["lifetime"] == "Derived"}) == 3
+    assert len({image["derived_key"] for image in textures["images"] if "derived_key" in image}) == 3
+    assert {(call.plan, call.target) for call in lowered.calls} == {("texture_2d", "adreno7xx")}
