@@ -1,0 +1,122 @@
+"""The dispatches that a GPU would be given for one inference of a .pte file, at its largest sizes."""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from executorch_vulkan import runtime
+from executorch_vulkan.cli.model_file import Delegate, Method
+from lab import LabError, spirv
+from lab.counts import Dispatch
+from lab.driver import Pipeline
+from lab.trips import Launch
+
+Json = dict[str, Any]
+
+_DESCRIPTOR_TYPES = {"SampledImage": 1, "StorageImage": 3, "StorageBuffer": 7}  # VkDescriptorType
+_UNIFORM_BUFFER = 6
+_SIZE_OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "Add": operator.add,
+    "Multiply": operator.mul,
+    "FloorDivide": operator.floordiv,
+    "Modulo": operator.mod,
+    "Minimum": min,
+    "Maximum": max,
+    "Less": lambda a, b: int(a < b),
+}
+
+
+def inference(method: Method, device: runtime.Device) -> list[Dispatch]:
+    """In order. Those that prepare constants while loading are left out."""
+    called = [method.delegates[call] for call in method.calls if isinstance(call, int)]
+    partitions = [delegate for delegate in called if delegate.backend == runtime.BACKEND_ID]
+    if not partitions:
+        raise LabError(f"nothing in the method {method.name} runs on Vulkan")
+    return [dispatch for delegate in partitions for dispatch in Partition(delegate, device).chosen()]
+
+
+class Partition:
+    """One delegate's program on one device. The runtime's own planner says which alternatives it gets."""
+
+    def __init__(self, delegate: Delegate, device: runtime.Device) -> None:
+        self._program = delegate.program
+        self._device = device
+        self._selection = runtime.preview(delegate.data, device)
+        self._slots = _largest_sizes(self._program, device.cores)
+        self._pipelines: dict[int, Pipeline] = {}
+
+    def given(self) -> Iterator[tuple[Json, list[Json]]]:
+        """Each step, with the alternatives that some call can reach, in the order that a call tries them."""
+        selection = self._selection
+        plan = next(plan for plan in self._program["plans"] if plan["name"] == selection.plan)
+        for step, *names in zip(plan["steps"], selection.alternatives, selection.configurations, strict=True):
+            yield step, [self._find(step, name, configuration) for name, configuration in zip(*names, strict=True)]
+
+    def _find(self, step: Json, name: str, configuration: str) -> Json:
+        return next(
+            alternative
+            for alternative in step["alternatives"]
+            if (alternative["name"], alternative.get("configuration", "")) == (name, configuration)
+        )
+
+    def chosen(self) -> Iterator[Dispatch]:
+        for step, alternatives in self.given():
+            alternative = next(found for found in alternatives if found["guard"] < 0 or self._slots[found["guard"]])
+            dispatches = self.dispatches(step, alternative, alternative["dispatches"])
+            yield from (dispatch for dispatch in dispatches if all(dispatch.launch.grid))
+
+    def dispatches(self, step: Json, alternative: Json, records: Sequence[Json]) -> list[Dispatch]:
+        return [
+            Dispatch(
+                step=step["name"],
+                kernel=alternative["name"],
+                configuration=alternative.get("configuration", ""),
+                shader=self._shader(record["pipeline"])["name"],
+                pipeline=self._pipeline(record["pipeline"]),
+                launch=Launch(
+                    grid=tuple(self._slots[slot] for slot in record["grid"]),
+                    push=tuple(record["push"]),
+                    uniforms=tuple(self._slots[slot] for slot in record["uniforms"]),
+                ),
+                multiply_adds=record["flops"] // 2,
+                bytes=record["bytes"],
+            )
+            for record in records
+        ]
+
+    def _shader(self, pipeline: int) -> Json:
+        return self._program["shaders"][self._program["pipelines"][pipeline]["shader"]]
+
+    def _pipeline(self, index: int) -> Pipeline:
+        """As runtime/gpu/pipelines.cpp asks for it."""
+        if index not in self._pipelines:
+            record = self._program["pipelines"][index]
+            words = self._shader(index)["spirv"]
+            code = spirv.specialized(struct.pack(f"<{len(words)}I", *words), record["specialization"])
+            if "PreserveNanInf" in self._device.features:
+                code = spirv.preserving_nan_and_infinity(code)
+            types = [_DESCRIPTOR_TYPES[name] for name in record["descriptors"]]
+            types += [_UNIFORM_BUFFER] if record["uniform_words"] else []
+            descriptors = tuple(enumerate(types))
+            self._pipelines[index] = Pipeline(code, descriptors, 4 * record["push_words"], record["subgroup_size"])
+        return self._pipelines[index]
+
+
+def _largest_sizes(program: Json, cores: int) -> list[int]:
+    """The size program's slots, with every tensor at its upper bounds and every integer input at its least."""
+    checks = {check["slot"]: check for check in reversed(program["checks"])}
+    slots: list[int] = []
+    for slot, instruction in enumerate(program["sizes"]):
+        name, a, b = instruction["op"], instruction["a"], instruction["b"]
+        if name in _SIZE_OPERATIONS:
+            slots.append(_SIZE_OPERATIONS[name](slots[a], slots[b]))
+        elif name == "InputSize":
+            slots.append(program["inputs"][a]["upper_bounds"][b])
+        elif name in ("InputInt", "InputElement"):
+            slots.append(max(checks[slot]["minimum"], 0) if slot in checks else 0)
+        else:
+            slots.append(cores if name == "DeviceCores" and cores else instruction["value"])
+    return slots
