@@ -15,9 +15,6 @@
 // Four factors of a product: in fp16 from load to multiply, if the shader defines HALF.
 #if HALF
 #define FACTORS f16vec4
-f16vec4 unpack_halves(uvec2 words) {
-  return f16vec4(unpackFloat2x16(words.x), unpackFloat2x16(words.y));
-}
 #else
 #define FACTORS vec4
 #endif

@@ -1,74 +1,158 @@
 #version 450
 #extension GL_GOOGLE_include_directive : require
-#if HALF
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-#endif
 
-// A matrix product from a tile of registers, with no shared memory and no barrier: the kernel for
-// phones and for the floor. Columns and depth count texels; a tap is one position of a window.
+// A matrix product from a tile of registers: the kernel for phones, Apple's GPUs, software drivers and the floor.
+// Columns and depth count texels, a strip is TILE_COLUMNS columns, and a tap is one position of a window.
+// The hooks follow the loop nest: each computes what the loops inside it share.
 //
-//   vec4 load_a(int batch, int row, int tap, int depth)
-//   mat4 load_b(int batch, int tap, int depth, int column)   [k] holds the four columns at depth k
+//   Tile locate_tile(int workgroup, int team)  a team is the SLICES invocations that share out a tile's depth
+//   PlaceA locate_a(int batch, int row, int tap)
+//   bool is_inside(PlaceA place)               false on padding, where load_a gives anything
+//   FACTORS load_a(PlaceA place, int depth)
+//   PlaceB locate_b(int batch, int tap, int strip)
+//   FACTORS[BLOCK] load_b(PlaceB place, int depth)   [k * TILE_COLUMNS + j] is column j at depth k
+//   vec4 load_last_a(int batch, int row, int tap)    if LAST_LANES: the texel after the DEPTH whole ones
+//   FACTORS[BLOCK] load_last_b(int batch, int tap, int strip)
 //   void store_out(int batch, int row, int column, vec4 result)
 
 #include "common.glsl"
+
+#define BLOCK (4 * TILE_COLUMNS)
+#define TEAMS (THREADS / SLICES)
+
+struct Tile {
+  int batch, first_row, strip;
+  bool exists;
+};
+
 #include "hooks.glsl"
 
-#if HALF
-// Four products add up in fp16; the running sum stays in fp32.
-#define FACTOR_A f16vec4
-#define FACTOR_B f16mat4
-#else
-#define FACTOR_A vec4
-#define FACTOR_B mat4
-#endif
+#define EACH_ROW [[unroll]] for (int i = 0; i < TILE_ROWS; ++i)
+#define EACH_COLUMN [[unroll]] for (int j = 0; j < TILE_COLUMNS; ++j)
 
 layout(local_size_x = THREADS) in;
 
-void main() {
-#if SHARED_COLUMNS
-  // The whole workgroup reads the same weights, which some devices then load once.
-  int batch = workgroup_index();
-  int first_column = take_digit(batch, ceil_divide(COLUMNS, TILE_COLUMNS)) * TILE_COLUMNS;
-  int first_row = (take_digit(batch, ceil_divide(ROWS, THREADS * TILE_ROWS)) * THREADS + int(gl_LocalInvocationID.x)) * TILE_ROWS;
+vec4 sums[TILE_ROWS][TILE_COLUMNS];
+
+int row_of(Tile tile, int i) {
+  return i == 0 ? tile.first_row : min(tile.first_row + i, ROWS - 1);
+}
+
+#if HAS_WHOLE_TEXELS
+#if HALF
+// A chunk of a few dozen products adds up in fp16, and then joins the sums in fp32.
+void add_chunk(PlaceA place_a[TILE_ROWS], PlaceB place_b, int first, int end) {
+  f16vec4 chunk[TILE_ROWS][TILE_COLUMNS];
+  EACH_ROW EACH_COLUMN chunk[i][j] = f16vec4(0.0);
+  [[dont_unroll]] for (int depth = first; depth < end; ++depth) {
+    f16vec4 a[TILE_ROWS];
+    EACH_ROW a[i] = load_a(place_a[i], depth);
+    f16vec4 b[BLOCK] = load_b(place_b, depth);
+    [[unroll]] for (int k = 0; k < 4; ++k) {
+      EACH_ROW EACH_COLUMN chunk[i][j] = fma(f16vec4(a[i][k]), b[k * TILE_COLUMNS + j], chunk[i][j]);
+    }
+  }
+  // Padding is dropped here, so that it costs the loop nothing.
+  EACH_ROW EACH_COLUMN {
+    vec4 widened = vec4(mix(f16vec4(0.0), chunk[i][j], bvec4(is_inside(place_a[i]))));
+    sums[i][j] = ONE_CHUNK != 0 ? widened : sums[i][j] + widened;
+  }
+}
+
+void add_tap(PlaceA place_a[TILE_ROWS], PlaceB place_b, int first, int end) {
+#if ONE_CHUNK
+  add_chunk(place_a, place_b, first, end);
 #else
-  int batch = INVOCATION_INDEX;
-  int first_column = take_digit(batch, ceil_divide(COLUMNS, TILE_COLUMNS)) * TILE_COLUMNS;
-  int first_row = take_digit(batch, ceil_divide(ROWS, TILE_ROWS)) * TILE_ROWS;
+  [[dont_unroll]] for (; first < end; first += CHUNK) {
+    add_chunk(place_a, place_b, first, min(first + CHUNK, end));
+  }
 #endif
-  if (batch >= BATCHES) {
+}
+#else
+void add_tap(PlaceA place_a[TILE_ROWS], PlaceB place_b, int first, int end) {
+  [[dont_unroll]] for (int depth = first; depth < end; ++depth) {
+    vec4 a[TILE_ROWS];
+    EACH_ROW a[i] = mix(vec4(0.0), load_a(place_a[i], depth), bvec4(is_inside(place_a[i])));
+    vec4 b[BLOCK] = load_b(place_b, depth);
+    [[unroll]] for (int k = 0; k < 4; ++k) {
+      EACH_ROW EACH_COLUMN sums[i][j] = fma(vec4(a[i][k]), b[k * TILE_COLUMNS + j], sums[i][j]);
+    }
+  }
+}
+#endif
+
+void add_whole_texels(Tile tile, int slice) {
+  int first = slice * SLICE_DEPTH;
+  int end = SLICES > 1 ? min(first + SLICE_DEPTH, DEPTH) : DEPTH;
+  for (int tap = 0; tap < TAPS; ++tap) {
+    PlaceA place_a[TILE_ROWS];
+    // Each tap finds its pixels anew. A driver that kept their coordinates would run short of registers, so the row
+    // seems to depend on the tap.
+    EACH_ROW place_a[i] = locate_a(tile.batch, row_of(tile, i) + (tap >> 30), tap);
+    add_tap(place_a, locate_b(tile.batch, tap, tile.strip), first, end);
+  }
+}
+#endif
+
+#if LAST_LANES
+void add_last_texel(Tile tile, int slice) {
+  for (int tap = slice; tap < LAST_TAPS; tap += SLICES) {
+    FACTORS b[BLOCK] = load_last_b(tile.batch, tap, tile.strip);
+    EACH_ROW {
+      vec4 a = load_last_a(tile.batch, row_of(tile, i), tap);
+      [[unroll]] for (int k = 0; k < LAST_LANES; ++k) {
+        EACH_COLUMN sums[i][j] = fma(vec4(a[k]), vec4(b[k * TILE_COLUMNS + j]), sums[i][j]);
+      }
+    }
+  }
+}
+#endif
+
+void store_texel(Tile tile, int i, int j, vec4 result) {
+  int column = tile.strip * TILE_COLUMNS + j;
+  if ((i == 0 || tile.first_row + i < ROWS) && (WHOLE_STRIPS != 0 || j == 0 || column < COLUMNS)) {
+    store_out(tile.batch, tile.first_row + i, column, result);
+  }
+}
+
+#if SLICES > 1
+shared vec4 partials[TILE_ROWS * TILE_COLUMNS * THREADS];
+
+// The slices add up in a fixed order, and share out the epilogue.
+void store_tile(Tile tile, int team, int slice) {
+  EACH_ROW EACH_COLUMN partials[(i * TILE_COLUMNS + j) * THREADS + int(gl_LocalInvocationID.x)] = sums[i][j];
+  barrier();
+  [[dont_unroll]] for (uint texel = uint(slice); texel < TILE_ROWS * TILE_COLUMNS && tile.exists; texel += SLICES) {
+    vec4 sum = partials[texel * THREADS + team];
+    [[unroll]] for (int other = 1; other < SLICES; ++other) {
+      sum += partials[texel * THREADS + other * TEAMS + team];
+    }
+    store_texel(tile, int(texel / TILE_COLUMNS), int(texel % TILE_COLUMNS), sum);
+  }
+}
+#else
+void store_tile(Tile tile, int team, int slice) {
+  if (tile.exists) {
+    EACH_ROW EACH_COLUMN store_texel(tile, i, j, sums[i][j]);
+  }
+}
+#endif
+
+void main() {
+  int team = SLICES > 1 ? int(gl_LocalInvocationID.x % TEAMS) : int(gl_LocalInvocationID.x);
+  int slice = SLICES > 1 ? int(gl_LocalInvocationID.x / TEAMS) : 0;
+  Tile tile = locate_tile(workgroup_index(), team);
+  if (SLICES == 1 && !tile.exists) {
     return;
   }
-
-  vec4 sums[TILE_ROWS][TILE_COLUMNS];
-  [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {
-    [[unroll]] for (int j = 0; j < TILE_COLUMNS; ++j) {
-      sums[i][j] = vec4(0.0);
-    }
-  }
-  for (int tap = 0; tap < TAPS; ++tap) {
-    for (int depth = 0; depth < DEPTH; ++depth) {
-      FACTOR_A a[TILE_ROWS];
-      [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {
-        a[i] = FACTOR_A(load_a(batch, min(first_row + i, ROWS - 1), tap, depth));
-      }
-      [[unroll]] for (int j = 0; j < TILE_COLUMNS; ++j) {
-        FACTOR_B b = FACTOR_B(load_b(batch, tap, depth, min(first_column + j, COLUMNS - 1)));
-        [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {
-#if HALF
-          sums[i][j] += vec4(b * a[i]);
-#else
-          sums[i][j] = multiply_add(b, a[i], sums[i][j]);
+  EACH_ROW EACH_COLUMN sums[i][j] = vec4(0.0);
+  if (SLICES == 1 || tile.exists) {
+#if HAS_WHOLE_TEXELS
+    add_whole_texels(tile, slice);
 #endif
-        }
-      }
-    }
+#if LAST_LANES
+    add_last_texel(tile, slice);
+#endif
   }
-  [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {
-    [[unroll]] for (int j = 0; j < TILE_COLUMNS; ++j) {
-      if (first_row + i < ROWS && first_column + j < COLUMNS) {
-        store_out(batch, first_row + i, first_column + j, sums[i][j]);
-      }
-    }
-  }
+  store_tile(tile, team, slice);
 }

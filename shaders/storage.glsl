@@ -8,20 +8,38 @@ uvec4 split_halves(uvec2 words) {
   return (words.xxyy >> uvec4(0u, 16u, 0u, 16u)) & 0xffffu;
 }
 
+#if HALF
+f16vec4 unpack_halves(uvec2 words) {
+  return f16vec4(unpackFloat2x16(words.x), unpackFloat2x16(words.y));
+}
+#endif
+
 vec4 decode_float16(uvec2 words) {
+#if HALF
+  return vec4(unpack_halves(words));  // a driver sees through this when the value is narrowed again
+#else
   return vec4(unpackHalf2x16(words.x), unpackHalf2x16(words.y));
+#endif
 }
 
 uvec2 encode_float16(vec4 x) {
   return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
 }
 
-// Keeps finite values finite; infinities and NaNs pass. It also rounds to even, because a driver may
-// truncate when it narrows, and that bias would add up over the layers.
+// Rounds `finite` to fp16's precision, because a driver may truncate when it narrows, and that bias would add up over
+// the layers. A trace of `x`, too small to change a number, brings its infinities and NaNs back in one instruction.
+vec4 nearest_float16(vec4 finite, vec4 x) {
+  return fma(x, vec4(1.17549435e-38), uintBitsToFloat((floatBitsToUint(finite) + 0x1000u) & ~0x1fffu));
+}
+
+// For values that are known to lie in fp16's range, unless they are infinite or NaN.
+vec4 nearest_float16(vec4 x) {
+  return nearest_float16(x, x);
+}
+
+// Keeps finite values finite; infinities and NaNs pass.
 vec4 saturate_float16(vec4 x) {
-  bvec4 is_finite = lessThan(floatBitsToUint(x) & 0x7fffffffu, uvec4(0x7f800000u));
-  uvec4 bits = floatBitsToUint(clamp(x, -65504.0, 65504.0));
-  return mix(x, uintBitsToFloat((bits + 0xfffu + ((bits >> 13) & 1u)) & ~0x1fffu), is_finite);
+  return nearest_float16(clamp(x, -65504.0, 65504.0), x);
 }
 
 vec4 decode_bfloat16(uvec2 words) {

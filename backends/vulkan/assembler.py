@@ -27,6 +27,7 @@ from .targets import Target
 from .weights import Weights
 
 Json = dict[str, Any]
+_MOST_ALTERNATIVES = 256  # of a step
 
 
 def _flags(names: Sequence[str]) -> str | int:
@@ -69,7 +70,7 @@ class Assembler:
                 # What only another plan's devices would run is dead weight in this one.
                 kept = [choice for choice in better if not choice.suits or set(choice.suits) & set(targets)]
                 steps.append((node, [*kept, last]))
-                for tensor in (t for choice in steps[-1][1] for d in choice.dispatches for t in d.shader.accessors):
+                for rank, tensor in ((r, t) for r, choice in enumerate(steps[-1][1]) for t in choice.tensors):
                     if tensor.is_constant:
                         constants[tensor] = None
                     elif tensor in context.derivations:
@@ -78,7 +79,9 @@ class Assembler:
                     elif tensor is context.status:
                         spans[tensor] = (0, last_wave)
                     elif tensor not in (*node.inputs, *node.outputs):
-                        step_spans[tensor] = (number, number)
+                        # A step runs one of its alternatives, so theirs may overlap. One that several use spans them.
+                        moment = number * _MOST_ALTERNATIVES + rank
+                        step_spans[tensor] = (step_spans.get(tensor, (moment,))[0], moment)
 
         if self._options.skip_memory_planning:
             spans = dict.fromkeys(spans, (0, last_wave))
@@ -159,7 +162,7 @@ class Assembler:
                     "dispatches": [self._dispatch(dispatch, resources, layouts) for dispatch in choice.dispatches],
                     "preparation": [
                         self._dispatch(preparations[tensor], resources, layouts)
-                        for tensor in dict.fromkeys(t for d in choice.dispatches for t in d.shader.accessors)
+                        for tensor in choice.tensors
                         if tensor in preparations
                     ],
                 }

@@ -111,6 +111,7 @@ class Options:
         None, _count, "move constants to .ptd files of at most this size"
     )
     share_state: bool = _option(False, _flag, "let the methods of one program share their mutable buffers")
+    winograd: bool = _option(True, _flag, "use Winograd's method for 3x3 convolutions where it is quicker")
     fuse: bool = _option(True, _flag, "fuse nodes; if off, every node is a dispatch of its own")
     strict: bool = _option(
         False, _flag, "raise an unexpected exception in a node's check instead of declining the node"

@@ -22,6 +22,11 @@ class Target:
     full_occupancy_registers: int  # lab: with more, a core keeps fewer invocations
     packs_halves: bool  # lab: one instruction does two fp16 multiply-adds
     load_instructions: float  # lab: for one load of up to 16 bytes, with its address
+    uniform_load_instructions: float  # estimate: the same where a whole subgroup loads one address
+    workgroup: int  # estimate: the invocations of a workgroup that shares nothing
+    # lab: the registers that a product's tile may take before the compiler shuffles or spills them; 0 where
+    # products go through shared memory instead
+    tile_registers: int
     has_fast_shared_memory: bool  # estimate; Mali's is ordinary cached memory
     cores: int  # estimate
     resident_invocations: int  # estimate: of one core, at full occupancy
@@ -47,6 +52,9 @@ ADRENO_6XX = Target(
     full_occupancy_registers=32,
     packs_halves=False,
     load_instructions=2.5,
+    uniform_load_instructions=2.5,
+    workgroup=64,
+    tile_registers=104,
     has_fast_shared_memory=True,
     cores=2,
     resident_invocations=2048,
@@ -66,6 +74,9 @@ ADRENO_7XX = Target(
     full_occupancy_registers=32,
     packs_halves=False,
     load_instructions=2.5,
+    uniform_load_instructions=2.5,
+    workgroup=64,
+    tile_registers=104,
     has_fast_shared_memory=True,
     cores=6,
     resident_invocations=2048,
@@ -85,6 +96,9 @@ MALI = Target(
     full_occupancy_registers=32,
     packs_halves=True,
     load_instructions=2,
+    uniform_load_instructions=2,
+    workgroup=64,
+    tile_registers=64,
     has_fast_shared_memory=False,
     cores=8,
     resident_invocations=1024,
@@ -104,6 +118,9 @@ APPLE = Target(
     full_occupancy_registers=52,
     packs_halves=False,
     load_instructions=2,
+    uniform_load_instructions=1.5,
+    workgroup=64,
+    tile_registers=104,
     has_fast_shared_memory=True,
     cores=8,
     resident_invocations=1024,
@@ -123,6 +140,9 @@ INTEGRATED = Target(
     full_occupancy_registers=64,
     packs_halves=True,
     load_instructions=2,
+    uniform_load_instructions=2,
+    workgroup=64,
+    tile_registers=0,
     has_fast_shared_memory=True,
     cores=12,
     resident_invocations=1024,
@@ -144,6 +164,9 @@ DISCRETE = Target(
     full_occupancy_registers=64,
     packs_halves=True,
     load_instructions=2,
+    uniform_load_instructions=2,
+    workgroup=64,
+    tile_registers=0,
     has_fast_shared_memory=True,
     cores=128,
     resident_invocations=1024,
@@ -165,7 +188,10 @@ SOFTWARE = Target(
     registers=256,
     full_occupancy_registers=256,
     packs_halves=False,
-    load_instructions=40,
+    load_instructions=10,
+    uniform_load_instructions=1,
+    workgroup=8,
+    tile_registers=256,
     has_fast_shared_memory=False,
     cores=4,
     resident_invocations=16,
@@ -186,6 +212,9 @@ FLOOR = Target(
     full_occupancy_registers=32,
     packs_halves=False,
     load_instructions=2,
+    uniform_load_instructions=2,
+    workgroup=64,
+    tile_registers=64,
     has_fast_shared_memory=False,
     cores=2,
     resident_invocations=512,

@@ -34,10 +34,13 @@ class Accessor:
     name: str
     layout: Layout
     saturates: bool  # fp32 values in fp16 storage: one that is too large stays finite
+    is_constant: bool
+    is_in_range: bool = False  # no finite value that is stored is too large, so rounding is enough
     reads: bool = False
     writes: bool = False
     uses_texels: bool = False
     uses_words: bool = False
+    uses_pairs: bool = False
 
     @property
     def kind(self) -> torch.dtype:
@@ -49,7 +52,8 @@ class Accessor:
 
     def _encode(self, quad: str) -> str:
         dtype = self.layout.dtype
-        quad = f"saturate_float16({quad})" if self.saturates else quad
+        if self.saturates:
+            quad = f"{'nearest' if self.is_in_range else 'saturate'}_float16({quad})"
         is_native = dtype in (FLOAT, INT) or (dtype is torch.float16 and not self.layout.is_buffer)
         return quad if is_native else f"encode_{dtype_name(dtype)}({quad})"
 
@@ -86,6 +90,11 @@ class Accessor:
         """A buffer's texel as it is stored."""
         self.reads = True
         return self._places([texel])[0]
+
+    def read_pair(self, pair: str) -> str:
+        """Two texels of an fp16 buffer as they are stored, in one load of 16 bytes."""
+        self.reads = self.uses_pairs = True
+        return f"{self.name}_pairs[({self.name}_base >> 1) + {pair}]"
 
     def read_bytes(self, texel: Sequence[str]) -> str:
         """A texel of a one-byte dtype as its word, from either storage."""
@@ -144,9 +153,12 @@ class Accessor:
                 return [f"layout(binding = {binding}, {image}) writeonly uniform {prefix}image{suffix} {self.name};"]
             return [f"layout(binding = {binding}) uniform {prefix}sampler{suffix} {self.name};"]
         access = "readonly" if not self.writes else "coherent" if self.reads and self.uses_words else ""
+        if self.is_constant and not self.writes:
+            access += " restrict"  # lets the driver move and merge its loads across stores
         head = f"layout(binding = {binding}, std430) {access} buffer"
         return [
             *[f"{head} {self.name}_texels {{ {element} {self.name}[]; }};"] * self.uses_texels,
             *[f"{head} {self.name}_elements {{ uint {self.name}_words[]; }};"] * self.uses_words,
+            *[f"{head} {self.name}_texel_pairs {{ uvec4 {self.name}_pairs[]; }};"] * self.uses_pairs,
             f"#define {self.name}_base {base}",
         ]

@@ -61,9 +61,13 @@ from .folds import combine, start_values
 from .primitives import QUAD_TYPES, SCALAR_TYPES, conversion, literal, template
 
 if TYPE_CHECKING:
+    from .scope import Scope
     from .shader import Shader
 
 _MOST_UNROLLED = 32
+# A small quotient needs only the low word of a product, which costs a phone a third of the high one.
+_SHORT_BITS = 22
+_SHORT_QUOTIENTS = 1 << 32 - _SHORT_BITS
 
 
 @dataclass(frozen=True)
@@ -91,9 +95,10 @@ def lanes_of(runs: Sequence[Run]) -> list[tuple[int, ...]]:
 
 
 class Emitter:
-    def __init__(self, shader: Shader, variables: dict[Axis, str]) -> None:
+    def __init__(self, shader: Shader, variables: dict[Axis, str], outer: Scope | None = None) -> None:
         self.shader, self.lines = shader, list[str]()
         self._variables = variables
+        self._outer = outer
         self._known: ChainMap[Any, Any] = ChainMap()  # what each open block has computed
         self._names = itertools.count()
 
@@ -133,18 +138,36 @@ class Emitter:
         if not value.varies:
             return self.shader.parameter(value)
         parts = []
+        if self._outer is not None and (invariant := self._outer.invariant(value)) != 0:
+            parts.append(self._outer.index(invariant))
+            value -= invariant
         for atoms, factor in coefficients(value).items():
             scale = [] if factor == 1 and atoms else [self.shader.parameter(factor)]
             parts.append(" * ".join([*map(self._atom, atoms), *scale]))
         return self.let("int", " + ".join(parts))
 
     def condition(self, value: Index) -> str:
+        if self._outer is not None and value.axes and value.axes <= self._outer.axes and not value.reads_memory:
+            return self._outer.field(self._outer.emitter.condition(value), "bool")
         tests = [atom for atom in value.children if isinstance(atom, IsNegative)]
         if not value.varies or product(test.index for test in tests) != value:
             return f"{self.index(value)} != 0"
-        return self.let("bool", " && ".join(f"{self.index(test.value)} < 0" for test in tests))
+        negatives, comparisons = [test.value for test in tests], []
+        while negatives:
+            first = negatives.pop(0)
+            other = next((other for other in negatives if _bound_a_range(first, other)), None)
+            if other is None:
+                comparisons.append(f"{self.index(first)} < 0")
+                continue
+            # The two ends of a range are one unsigned comparison.
+            negatives.remove(other)
+            lower = first if first.terms[0][1] < 0 else other
+            comparisons.append(f"uint({self.index(-lower - 1)}) < uint({self.index(-first - other - 1)})")
+        return self.let("bool", " && ".join(comparisons))
 
     def _atom(self, atom: Atom) -> str:
+        if self._outer is not None and self._outer.invariant(atom.index) != 0:
+            return self._outer.index(atom.index)
         if isinstance(atom, Axis):
             if atom not in self._variables:
                 raise InvalidGraph(f"{self.shader.file} does not supply the axis {atom}")
@@ -167,6 +190,9 @@ class Emitter:
             return self.let("int", f"{left} >> {divisor // 2}")
         if atom.left.low < 0:
             return self.let("int", f"floor_divide({left}, {self.index(atom.right)})")
+        if divisor is not None and atom.left.high * divisor < 1 << _SHORT_BITS and atom.interval[1] < _SHORT_QUOTIENTS:
+            reciprocal = as_index(-(-(1 << _SHORT_BITS) // divisor))
+            return self.let("int", f"int(uint({left}) * uint({self.shader.parameter(reciprocal)}) >> {_SHORT_BITS})")
         if divisor is not None and atom.left.high * divisor < 1 << 32:
             reciprocal = as_index(-(-(1 << 32) // divisor))
             return self.let("int", f"multiply_high({left}, {self.shader.parameter(reciprocal)})")
@@ -340,6 +366,12 @@ class Emitter:
         narrow = conversion(value, LONG, INT)
         self.line(f"if ({self.condition(inside)} && to_long({narrow}) != {value}) {{ {fault} }}")
         return narrow
+
+
+def _bound_a_range(first: Index, second: Index) -> bool:
+    """Whether the two are negative together just while one value lies in a range whose length all invocations share."""
+    length = -first - second - 1
+    return not length.varies and length.low >= 0
 
 
 def _spread(values: Sequence[Index], runs: Sequence[Run], safe: Sequence[Run]) -> list[Shape]:

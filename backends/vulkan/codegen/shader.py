@@ -21,6 +21,7 @@ from ..options import Options
 from ..targets import TARGETS, Target
 from .accessors import Accessor
 from .emitter import Emitter
+from .scope import Scope
 
 PUSH_WORDS = 32  # the 128 bytes that Vulkan guarantees
 _EXTENT_WORDS = 26  # the rest are for offsets into shared bindings
@@ -96,17 +97,38 @@ class Shader:
             self._pushed.clear()
             self._lines.append(f"#define {name} {self.parameter(as_index(size), structural=False)}")
 
+    def optional_size(self, name: str, size: IndexLike, *, used: bool) -> None:
+        """An extent, or 1 where the structure has no such loop, so that the driver can drop the loop."""
+        if used:
+            self.sizes(**{name: size})
+        else:
+            self.declare(f"#define {name} 1")
+
+    @property
+    def is_half(self) -> bool:
+        return self.defines.get("HALF") == "1"
+
     def declare(self, text: str) -> None:
         self._lines.append(text)
 
     @contextmanager
-    def hook(self, signature: str, **arguments: Axis) -> Iterator[Emitter]:
+    def hook(self, signature: str, outer: Scope | None = None, /, **arguments: Axis) -> Iterator[Emitter]:
         """A function. Each keyword names an int argument, which the shader must keep inside its axis."""
         # Two extents that happen to be equal would give this layer a text of its own.
         self._pushed.clear()
-        emitter = Emitter(self, {axis: name for name, axis in arguments.items()})
+        emitter = Emitter(self, {axis: name for name, axis in arguments.items()}, outer)
         yield emitter
         self._lines += [f"{signature} {{", *emitter.lines, "}"]
+
+    @contextmanager
+    def scope(self, struct: str, name: str, /, **arguments: Axis) -> Iterator[Scope]:
+        """`struct name(arguments...)`: computes what the hooks that are written inside it leave to it."""
+        position = len(self._lines)
+        emitter = Emitter(self, {axis: argument for argument, axis in arguments.items()})
+        scope = Scope(struct, emitter, frozenset(arguments.values()))
+        yield scope
+        parameters = [f"int {argument}" for argument in arguments]
+        self._lines[position:position] = scope.definition(f"{struct} {name}({', '.join(parameters)})")
 
     def parameter(self, size: Index, *, structural: bool = True) -> str:
         """GLSL for a value that all invocations share."""
@@ -126,8 +148,9 @@ class Shader:
     def accessor(self, tensor: Tensor) -> Accessor:
         if tensor not in self.accessors:
             layout = self.context.layouts[tensor]
+            is_constant = tensor.is_constant or tensor in self.context.derivations
             saturates = layout.dtype is torch.float16 and tensor.dtype is not torch.float16
-            self.accessors[tensor] = Accessor(f"tensor{len(self.accessors)}", layout, saturates)
+            self.accessors[tensor] = Accessor(f"tensor{len(self.accessors)}", layout, saturates, is_constant)
         return self.accessors[tensor]
 
     def fault(self, cause: str) -> str:

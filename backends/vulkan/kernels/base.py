@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from ..access import stored_dimension
 from ..codegen.emitter import Run
 from ..codegen.primitives import QUAD_TYPES
 from ..codegen.shader import Shader
-from ..expr import FLOAT, Const, Expr
+from ..expr import FLOAT, Const, Expr, Op
 from ..index import Axis, Index, IndexLike, Shape, as_index, ceil_div, extents, minimum, new_axis, product, unflatten
 from ..ir import Call, Tensor
 from ..targets import DESKTOPS, TARGETS, Target
@@ -31,6 +33,11 @@ class Dispatch:
     subgroup_size: int = 0
     flops: int = 0
 
+    @staticmethod
+    def launched(workgroups: Index) -> Index:
+        """A bound on workgroup_index(): the last row of a long grid runs past the count."""
+        return workgroups if workgroups.high <= _MOST_WORKGROUPS else ceil_div(workgroups, _GRID_ROW) * _GRID_ROW
+
     @property
     def grid(self) -> Shape:
         if self.workgroups.high <= _MOST_WORKGROUPS:
@@ -47,6 +54,10 @@ class Alternative:
     matrix_shape: tuple[int, ...] = ()
     guard: Index = field(default_factory=lambda: as_index(1))
     configuration: str = ""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(dict.fromkeys(tensor for dispatch in self.dispatches for tensor in dispatch.shader.accessors))
 
 
 @dataclass(frozen=True)
@@ -112,6 +123,13 @@ def load_hook(shader: Shader, name: str, value: Expr, fill: Const | None = None,
         hook.line(f"return {result}({', '.join(hook.values(bound, *runs, fill=fill))});")
 
 
+def fits_float16(value: Expr) -> bool:
+    """Whether the value is clipped to within fp16's range, as by ReLU6."""
+    bounds = value.args[1:] if isinstance(value, Op) and value.name == "clip" else ()
+    largest = torch.finfo(torch.float16).max
+    return bool(bounds) and all(isinstance(bound, Const) and abs(bound.value) <= largest for bound in bounds)
+
+
 def texel_store_hook(
     shader: Shader,
     name: str,
@@ -125,7 +143,9 @@ def texel_store_hook(
     """`name(arguments..., result)`: stores four values along a dimension. `value` may use the slot "result"."""
     bound, runs = bind(value, *counters.values())
     with shader.hook(signature("void", name, counters, f"{result} result"), **axes_by_name(counters)) as hook:
-        hook.store(tensor, first_element(index, *counters.values()), dim, hook.values(bound, *runs))
+        values = hook.values(bound, *runs)
+        shader.accessor(tensor).is_in_range = fits_float16(value)
+        hook.store(tensor, first_element(index, *counters.values()), dim, values)
 
 
 def store_hook(shader: Shader, node: Call, result: str = QUAD_TYPES[FLOAT], **counters: Counter) -> None:

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
-from ..codegen.emitter import ZERO
+from ..access import stored_dimension
+from ..codegen.emitter import ZERO, Emitter, Run
 from ..codegen.shader import Context, Shader
-from ..expr import FLOAT, Expr
-from ..index import Axis, Index, minimum
+from ..expr import FLOAT, Expr, Load
+from ..index import Axis, Index, minimum, product
 from ..ir import Call
-from .base import Counter, axes_by_name, bind, signature, store_hook
+from ..term import substitute
+from .base import Counter, axes_by_name, bind, fits_float16, signature, store_hook
+
+MOST_VECTOR_ROWS = 8
+MOST_HALF_PRODUCTS = 64  # so many add up in fp16 before they join a sum in fp32
+# A smaller product is all overhead, so that more kernels for it would only add to the file.
+FEWEST_TILED_FLOPS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,24 @@ class Product:
         # Whether the factors may be rounded to fp16.
         self.is_half = node.output.dtype is torch.float16 or context.options.is_half(node.origin.module)
 
+    @property
+    def has_vector_kernel(self) -> bool:
+        return self.row.count.low <= MOST_VECTOR_ROWS
+
+    @property
+    def is_small(self) -> bool:
+        return self.flops < FEWEST_TILED_FLOPS
+
+    def stored_bytes(self, load: Load) -> int:
+        """Of one element."""
+        return self.context.layouts[load.tensor].dtype.itemsize
+
+    @cached_property
+    def moved_bytes(self) -> int:
+        """If every tensor is read or written once."""
+        tensors = (*self.node.inputs, self.node.output)
+        return sum(self.context.layouts[tensor].size(tensor.shape) for tensor in tensors)
+
     def shader(self, file: str) -> Shader:
         shader = Shader(file, self.context, self.node.origin)
         shader.sizes(BATCHES=self.batch.count, ROWS=self.row.count, COLUMNS=self.column.count)
@@ -72,6 +98,18 @@ class Product:
 
     def store_hook(self, shader: Shader) -> None:
         store_hook(shader, self.node, batch=self.batch, row=self.row, column=self.column)
+
+    def store_if_inside(self, hook: Emitter, rows: dict[Axis, Index], column: Index) -> None:
+        """Stores the hook's `result` through the epilogue, for a product with no batch. `column` starts a texel."""
+        point = {**rows, self.loops.column: column}
+        inside = product(index < axis.extent for axis, index in point.items())
+        if inside != 1:
+            hook.line(f"if (!({hook.condition(inside)})) return;")
+        store, output = self.node.store, self.node.output
+        index = tuple(substitute(coordinate, point) for coordinate in store.index)
+        values = hook.values(substitute(store.value, rows), Run(self.loops.column, column))
+        hook.shader.accessor(output).is_in_range = fits_float16(store.value)
+        hook.store(output, index, stored_dimension(store, output.shape), values)
 
 
 def texels_hook(shader: Shader, name: str, value: Expr, count: int, **counters: Counter) -> None:

@@ -9,9 +9,8 @@ from ..index import Index, ceil_div
 from ..targets import DESKTOPS
 from ..term import substitute
 from .base import Alternative, Counter, Dispatch, bind, load_hook, power_of_two_above
-from .product import Product, texels_hook
+from .product import MOST_VECTOR_ROWS, Product, texels_hook
 
-MOST_VECTOR_ROWS = 8
 _WIDE_THREADS = 512
 _FEWEST_VECTOR_WORKGROUPS = 128
 _FEWEST_FOR_LONG_RUNS = 2048  # of depth; such a matrix is bound by bandwidth, which needs more loads in flight

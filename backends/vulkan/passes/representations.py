@@ -18,9 +18,12 @@ from ..ir import Call, Graph, Map, Node, Operand, Origin, Tensor, Update, copy_n
 from ..layout import Layout, dense_layout, order_packing, padded_layout
 from ..options import PACKINGS, Options
 from .binding import has_own_buffer
+from .cost import points
 from .precision import half_tensors
 
 Order = tuple[int, ...]
+_FEWEST_HALVED_WORK = 1 << 20  # multiply-adds
+_FEWEST_HALVED_REUSE = 32
 
 
 def assign_representations(graph: Graph, options: Options, storage: str) -> dict[Tensor, Layout]:
@@ -104,16 +107,26 @@ class _Assignment:
                 tensor.data if tensor.is_constant else None,
                 tensor.is_constant,
             )
-            is_for_kernel = (
-                self._options.force_fp16 and tensor.dtype is torch.float32 and self._wishes.get(tensor) == order
-            )
-            if tensor in self._half or (is_for_kernel and not self._is_forced and not self._options.fp32_modules):
+            if tensor in self._half or self._copy_halves(tensor, order):
                 self._half.add(copy)
             self._layouts[copy] = self._padded(copy, order)
             self._copies[tensor, order] = copy
             if not tensor.is_constant:
                 self._nodes.append(copy_node(origin, tensor, copy))
         return self._copies[tensor, order]
+
+    def _copy_halves(self, tensor: Tensor, order: Order) -> bool:
+        """Whether a copy of an fp32 tensor is for a kernel that would round it to fp16 anyway."""
+        is_for_kernel = tensor.dtype is torch.float32 and self._wishes.get(tensor) == order
+        return is_for_kernel and self._options.force_fp16 and not self._is_forced and not self._options.fp32_modules
+
+    def _is_worth_halving(self, node: Call, tensor: Tensor, order: Order) -> bool:
+        """An fp32 argument that a large product would load and round many times over."""
+        if node.kernel != "contraction" or tensor not in self._graph.input_tensors:
+            return False
+        work = points(axis for operand in node.operands.values() for axis in operand.axes)
+        is_large = work >= _FEWEST_HALVED_WORK and node.output.numel >= _FEWEST_HALVED_REUSE**2
+        return is_large and work >= _FEWEST_HALVED_REUSE * tensor.numel and self._copy_halves(tensor, order)
 
     def _place(self, node: Node) -> None:
         for tensor in node.inputs:
@@ -151,6 +164,7 @@ class _Assignment:
                     continue
                 layout = self._layouts.get(tensor) or self._layouts.setdefault(tensor, self._padded(tensor, orders[0]))
                 is_suitable = layout.is_aligned(tensor.shape) and any(layout.packed == order[-1] for order in orders)
+                is_suitable &= not self._is_worth_halving(node, tensor, orders[0])
                 if not is_suitable and operand.reread and self._padded(tensor, orders[0]).padded:
                     node = node.reading(tensor, self._copy(tensor, orders[0], node.origin))
         return node

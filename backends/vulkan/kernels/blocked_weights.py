@@ -1,0 +1,88 @@
+"""Weights rearranged at load, so that all that an invocation multiplies in one step lies together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..codegen.emitter import Emitter
+from ..codegen.shader import Context
+from ..expr import Expr, Load, choose
+from ..index import Index, as_index
+from ..ir import Tensor
+from ..layout import Layout, fits_buffer
+from .factors import read_factors
+
+
+def is_float_constant(value: Expr) -> bool:
+    """Whether a value can be computed at load, and would be no wider than the weights that it comes from."""
+    tensors = [load.tensor for load in value.walk(Load)]
+    is_static = all(part.static is not None for part in value.walk(Index) if not part.varies)
+    return bool(tensors) and is_static and all(t.is_constant and t.dtype.is_floating_point for t in tensors)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A stream is the blocks that one invocation reads, one for each step of its loop."""
+
+    streams: int
+    steps: int
+    block: int  # texels
+    dtype: torch.dtype
+
+    def arrangement(self, context: Context, strips: int) -> tuple[int, Layout] | None:
+        """How many streams lie side by side, and the layout; None if the weights fit none.
+
+        In an image a step is a row, so that neighbouring strips read neighbouring texels.
+        """
+        if context.storage == "texture_2d":
+            width, height = context.options.texture_extents(2)
+            for abreast in (strips, width // self.block):
+                if 0 < abreast * self.block <= width and -(-self.streams // abreast) * self.steps <= height:
+                    return abreast, Layout("texture_2d", (0, 1, 2, 3), self.dtype, cuts=(2,))
+        layout = Layout("buffer", (0, 1, 2, 3), self.dtype)
+        shape = tuple(map(as_index, self._shape(abreast=1)))
+        return (1, layout) if fits_buffer(shape, layout, context.options) else None
+
+    def texels_a_load(self, context: Context) -> int:
+        return 2 if self.dtype is torch.float16 and self.block % 2 == 0 and context.storage == "buffer" else 1
+
+    def _shape(self, abreast: int) -> tuple[int, ...]:
+        return -(-self.streams // abreast), self.steps, abreast, 4 * self.block
+
+    def derive(self, context: Context, strips: int, element: Callable[[Index, Index, Index], Expr]) -> BlockedWeights:
+        """`element(stream, step, position)` is the weight at a position of a block."""
+        arrangement = self.arrangement(context, strips)
+        assert arrangement is not None
+        abreast, layout = arrangement
+
+        def arranged(band: Index, step: Index, side: Index, position: Index) -> Expr:
+            stream = band * abreast + side
+            return choose(stream < self.streams, element(stream, step, position), 0)
+
+        tensor = context.derive(self._shape(abreast), layout, arranged)
+        return BlockedWeights(tensor, abreast, self, self.texels_a_load(context) == 2 and layout.is_buffer)
+
+
+@dataclass(frozen=True)
+class BlockedWeights:
+    tensor: Tensor
+    abreast: int
+    blocking: Blocking
+    in_pairs: bool
+
+    def read_block(self, hook: Emitter, stream: Index, step: str) -> list[str]:
+        """A block's texels as FACTORS. Its size is written out, so that the loads differ by constants."""
+        accessor, block = hook.shader.accessor(self.tensor), self.blocking.block
+        band = hook.index(stream // self.abreast * self.blocking.steps)
+        if self.in_pairs:
+            first = hook.let("int", f"({band} + {step}) * {block // 2}")
+            pairs = [hook.let("uvec4", accessor.read_pair(f"{first} + {i}")) for i in range(block // 2)]
+            return [f"unpack_halves({pair}.{words})" for pair in pairs for words in ("xy", "zw")]
+        if accessor.layout.is_buffer:
+            first = hook.let("int", f"({band} + {step}) * {block}")
+            return [read_factors(hook, self.tensor, [f"{first} + {i}"]) for i in range(block)]
+        x = hook.index(stream % self.abreast * block)
+        return [read_factors(hook, self.tensor, [f"{x} + {i}", f"{band} + {step}"]) for i in range(block)]

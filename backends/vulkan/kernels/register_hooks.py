@@ -1,0 +1,234 @@
+"""The hooks of `gemm_registers.comp`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+
+from ..codegen.emitter import ZERO, Emitter, Run
+from ..codegen.shader import Shader
+from ..expr import FLOAT, Expr, Slot, choose
+from ..index import Index, as_index, ceil_div, flatten, minimum, new_axis, unflatten
+from ..term import substitute
+from .base import Counter, Dispatch, bind
+from .blocked_weights import BlockedWeights, Blocking, is_float_constant
+from .factors import factors, padded_texel, read_factors
+from .product import MOST_HALF_PRODUCTS, Product
+
+_MOST_CHUNK_TEXELS = MOST_HALF_PRODUCTS // 4
+
+Count = TypeVar("Count", int, Index)
+
+
+def chunk_texels(depth: int) -> int:
+    """Cuts so many texels into equal chunks."""
+    return math.ceil(depth / math.ceil(depth / _MOST_CHUNK_TEXELS)) if depth else 1
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    rows: int
+    columns: int  # texels
+    slices: int  # split-K: the invocations of one workgroup that share out a tile's depth
+    threads: int
+    half: bool
+    uniform: bool  # a workgroup's tiles have the same columns, so that a device may load their weights once
+    blocked: bool
+
+    @property
+    def teams(self) -> int:
+        return self.threads // self.slices
+
+    @property
+    def shared_bytes(self) -> int:
+        return 16 * self.rows * self.columns * self.threads if self.slices > 1 else 0
+
+    def workgroups(self, strips: Count, rows: Count) -> Count:
+        bands = (rows + self.rows - 1) // self.rows
+        if self.uniform:
+            return strips * ((bands + self.teams - 1) // self.teams)
+        return (strips * bands + self.teams - 1) // self.teams
+
+    def __str__(self) -> str:
+        traits = {f"split{self.slices}": self.slices > 1, "uniform": self.uniform, "blocked": self.blocked}
+        return "_".join([f"{self.rows}x{4 * self.columns}", f"by{self.threads}", *filter(traits.get, traits)])
+
+
+class RegisterCode:
+    def __init__(self, product: Product) -> None:
+        self._product = product
+        self._loops = product.loops
+        self.tap = Counter.of(product.loops.window)
+        self._row_arguments = {"batch": product.batch.axis, "row": product.row.axis, "tap": self.tap.axis}
+        self._whole = new_axis(product.loops.depth.extent // 4)  # the texels of depth that have four lanes
+
+    def is_one_chunk(self, tile: RegisterTile) -> bool:
+        depth = self._whole.extent
+        is_short = depth.low > 0 and depth.high <= _MOST_CHUNK_TEXELS
+        return tile.half and is_short and self.tap.count == 1 and tile.slices == 1
+
+    def _strips(self, columns: int) -> Index:
+        return ceil_div(self._product.column.count, columns)
+
+    def workgroups(self, tile: RegisterTile) -> Index:
+        return tile.workgroups(self._product.batch.count * self._strips(tile.columns), self._product.row.count)
+
+    # Weights
+
+    @cached_property
+    def _has_constant_weights(self) -> bool:
+        counts = (self._product.batch.count, self._product.column.count, self._product.depth.count)
+        return all(count.static is not None for count in counts) and is_float_constant(self._product.b)
+
+    @cached_property
+    def _weight_batches(self) -> int:
+        """Batches that share their weights share one copy."""
+        return 1 if self._product.b.axes.isdisjoint(self._loops.batch) else int(self._product.batch.count)
+
+    def _blocking(self, columns: int, *, half: bool) -> Blocking:
+        streams = self._weight_batches * int(self.tap.count) * int(self._strips(columns))
+        steps = int(ceil_div(self._loops.depth.extent, 4))
+        return Blocking(streams, steps, 4 * columns, torch.float16 if half else FLOAT)
+
+    def can_block(self, columns: int, *, half: bool) -> bool:
+        if not self._has_constant_weights:
+            return False
+        strips = int(self._strips(columns))
+        return self._blocking(columns, half=half).arrangement(self._product.context, strips) is not None
+
+    def _blocked_weights(self, tile: RegisterTile) -> BlockedWeights:
+        product, loops = self._product, self._loops
+        width = 4 * tile.columns
+        streams = (self._weight_batches, self.tap.count, self._strips(tile.columns))
+        weight, _ = bind(product.b, product.batch, self.tap)
+
+        def element(stream: Index, step: Index, position: Index) -> Expr:
+            batch, tap, strip = unflatten(stream, streams)
+            depth = step * 4 + position // width
+            column = strip * width + position % width
+            point = {product.batch.axis: batch, self.tap.axis: tap, loops.depth: depth, loops.column: column}
+            return choose((depth < loops.depth.extent) & (column < loops.column.extent), substitute(weight, point), 0)
+
+        return self._blocking(tile.columns, half=tile.half).derive(product.context, int(streams[-1]), element)
+
+    def _read_weights(self, hook: Emitter, tile: RegisterTile, strip: Index, step: Index, step_text: str) -> list[str]:
+        """The block of a strip at one texel of depth."""
+        product, loops = self._product, self._loops
+        if tile.blocked:
+            batch = product.batch.axis.index if self._weight_batches > 1 else 0
+            streams = (self._weight_batches, self.tap.count, self._strips(tile.columns))
+            stream = flatten((batch, self.tap.axis.index, strip), streams)
+            return self._blocked_weights(tile).read_block(hook, stream, step_text)
+        weight, _ = bind(product.b, product.batch, self.tap)
+        # A column past the end repeats the last.
+        columns = [minimum(strip * tile.columns + j, product.column.count - 1) for j in range(tile.columns)]
+        texels = []
+        for depth in (step * 4 + lane for lane in range(4)):
+            value = choose(depth < loops.depth.extent, substitute(weight, {loops.depth: depth}), 0)
+            texels += [factors(hook, value, loops.column, column * 4) for column in columns]
+        return texels
+
+    def _weight_hooks(self, shader: Shader, tile: RegisterTile) -> None:
+        strip, whole = new_axis(self._strips(tile.columns)), self._whole
+        arguments = {"batch": self._product.batch.axis, "tap": self.tap.axis, "strip": strip}
+        if whole.extent != 0:
+            with (
+                shader.scope("PlaceB", "locate_b", **arguments) as place,
+                shader.hook("FACTORS[BLOCK] load_b(PlaceB outer, int depth)", place, depth=whole) as hook,
+            ):
+                texels = self._read_weights(hook, tile, strip.index, whole.index, "depth")
+                hook.line(f"return FACTORS[BLOCK]({', '.join(texels)});")
+        if self._loops.depth.extent % 4 != 0:
+            with shader.hook("FACTORS[BLOCK] load_last_b(int batch, int tap, int strip)", **arguments) as hook:
+                texels = self._read_weights(hook, tile, strip.index, whole.extent, "DEPTH")
+                hook.line(f"return FACTORS[BLOCK]({', '.join(texels)});")
+
+    # Activations
+
+    def _whole_activation_hooks(self, shader: Shader) -> None:
+        product, step = self._product, self._whole
+        # Along an axis of whole texels, no lane needs a check.
+        run = Run(new_axis(step.extent * 4), step.index * 4)
+        value, _ = bind(product.a, product.batch, product.row, self.tap)
+        value = substitute(value, {self._loops.depth: run.axis.index})
+        stored = padded_texel(value, run, product.context)
+        with (
+            shader.scope("PlaceA", "locate_a", **self._row_arguments) as place,
+            shader.hook("FACTORS load_a(PlaceA outer, int depth)", place, depth=step) as hook,
+        ):
+            is_inside = "true"
+            if stored is None or not stored.advances_with(step):
+                hook.line(f"return {factors(hook, value, run.axis, run.start)};")
+            else:
+                starts = [place.emitter.index(substitute(part, {step: as_index(0)})) for part in stored.texel]
+                if stored.inside != 1:
+                    condition = place.emitter.condition(stored.inside)
+                    is_inside = place.field(condition, "bool")
+                    # On padding it reads the tensor's first row, which is as long as any.
+                    starts = [f"mix(0, {start}, {condition})" for start in starts]
+                x, *others = map(place.field, starts)
+                hook.line(f"return {read_factors(hook, stored.tensor, [f'{x} + depth', *others])};")
+        shader.declare(f"bool is_inside(PlaceA outer) {{ return {is_inside}; }}")
+
+    def _last_activation_hook(self, shader: Shader) -> None:
+        product, depth = self._product, self._loops.depth
+        value, _ = bind(product.a, product.batch, product.row, self.tap)
+        with shader.hook("vec4 load_last_a(int batch, int row, int tap)", **self._row_arguments) as hook:
+            start = self._whole.extent * 4
+            if (depth.extent % 4).static is None:
+                last = hook.quad(FLOAT, hook.values(value, Run(depth, start), fill=ZERO))
+            else:
+                last = factors(hook, value, depth, start)
+            hook.line(f"return vec4({last});")
+
+    # The dispatch
+
+    def _tile_hook(self, shader: Shader, tile: RegisterTile) -> None:
+        batches, strips = self._product.batch.count, self._strips(tile.columns)
+        bands = ceil_div(self._product.row.count, tile.rows)
+        team = new_axis(tile.teams)
+        workgroup = new_axis(Dispatch.launched(self.workgroups(tile)))
+        if tile.uniform:
+            squads = ceil_div(bands, tile.teams)
+            strip = workgroup.index % strips
+            band = workgroup.index // strips % squads * tile.teams + team.index
+            batch = workgroup.index // (strips * squads)
+            exists = (band < bands) & (batch < batches)
+        else:
+            number = workgroup.index * tile.teams + team.index
+            strip = number % strips
+            band = number // strips if batches == 1 else number // strips % bands
+            batch = as_index(0) if batches == 1 else number // (strips * bands)
+            exists = number < batches * bands * strips
+        with shader.hook("Tile locate_tile(int workgroup, int team)", workgroup=workgroup, team=team) as hook:
+            fields = [hook.index(value) for value in (batch, band * tile.rows, strip)]
+            hook.line(f"return Tile({', '.join(fields)}, {hook.condition(exists)});")
+
+    def dispatch(self, tile: RegisterTile) -> Dispatch:
+        product, whole = self._product, self._whole.extent
+        shader = product.shader("gemm_registers.comp")
+        last_lanes = self._loops.depth.extent % 4
+        shader.define(THREADS=tile.threads, TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, SLICES=tile.slices)
+        shader.define(HALF=tile.half, ONE_CHUNK=self.is_one_chunk(tile), HAS_WHOLE_TEXELS=whole != 0)
+        shader.define(LAST_LANES=last_lanes.high, WHOLE_STRIPS=product.column.count % tile.columns == 0)
+        slice_depth = ceil_div(whole, tile.slices)
+        shader.sizes(DEPTH=whole)
+        shader.optional_size("SLICE_DEPTH", slice_depth, used=tile.slices > 1)
+        shader.optional_size("CHUNK", chunk_texels(slice_depth.high), used=tile.half and not self.is_one_chunk(tile))
+        shader.optional_size("TAPS", self.tap.count, used=self.tap.count != 1)
+        shader.optional_size("LAST_TAPS", self.tap.count * (last_lanes > 0), used=last_lanes != 0)
+        self._tile_hook(shader, tile)
+        if whole != 0:
+            self._whole_activation_hooks(shader)
+        if last_lanes != 0:
+            self._last_activation_hook(shader)
+        self._weight_hooks(shader, tile)
+        if self.is_one_chunk(tile) and last_lanes == 0 and isinstance(product.node.store.value, Slot):
+            shader.accessor(product.node.output).saturates = False  # the sums are fp16 already
+        product.store_hook(shader)
+        workgroups = self.workgroups(tile)
+        return Dispatch(shader, workgroups, tile.threads, shared_bytes=tile.shared_bytes, flops=product.flops)

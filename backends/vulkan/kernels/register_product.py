@@ -1,0 +1,120 @@
+"""Products from a tile of registers: which tiles are legal, and what each costs. `register_hooks.py` has the code."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from ..expr import Expr, Load
+from ..targets import FLOOR, Target
+from . import estimate
+from .base import Alternative
+from .factors import apart_from_padding
+from .product import Product
+from .register_hooks import RegisterCode, RegisterTile, chunk_texels
+from .selection import Family
+
+# Rows, and texels of columns.
+_TILES = ((1, 1), (2, 1), (1, 2), (4, 1), (2, 2), (3, 2), (4, 2), (6, 2), (4, 3), (8, 2), (4, 4), (7, 4))
+_SLICES = (1, 2, 4, 8, 16)
+_FEWEST_SLICE_TEXELS = 4
+_FEWEST_LARGE_TILE_FLOPS = 5 * 10**7  # a driver is slow to compile a tile of more than _MOST_MODEST_TEXELS
+_MOST_MODEST_TEXELS = 8
+
+# Instructions, read off the lab's listings.
+_LOOP = 4
+_PROLOGUE = 30
+_LOCATE_ROW = 20
+_STORE_TEXEL = 50
+_GENERAL_TEXEL = 12  # more than a stored texel, for an operand with branches or arithmetic
+
+
+class RegisterProduct(Family[RegisterTile]):
+    def __init__(self, product: Product, *, must_block: bool = False) -> None:
+        """With `must_block`, the weights are too costly to compute in the loop."""
+        self._product = product
+        self._code = RegisterCode(product)
+        self._must_block = must_block
+        self._batches = product.batch.count.high
+        self._rows = product.row.count.high
+        self._columns = product.column.count.high
+        self._taps = self._code.tap.count.high
+        self._depth = math.ceil(product.loops.depth.extent.high / 4)
+        self._is_small = product.is_small
+
+    def configurations(self, target: Target) -> Iterator[RegisterTile]:
+        if not target.tile_registers:
+            return
+        half = self._product.is_half and target.half_rate > 0
+        is_plain = target is FLOOR or self._is_small
+        uniform = target.uniform_load_instructions < target.load_instructions
+        # The guarded kernels for few rows read the weights as they are, and two copies would double the memory.
+        wants_blocks = self._must_block or not (is_plain or self._product.has_vector_kernel)
+        judge = FLOOR if self._is_small else target
+        for (rows, columns), slices in itertools.product(self._tiles(), (1,) if is_plain else _SLICES):
+            blocked = wants_blocks and self._code.can_block(columns, half=half)
+            tile = RegisterTile(rows, columns, slices, target.workgroup, half, uniform, blocked)
+            if (blocked or not self._must_block) and self._is_legal(tile, judge):
+                yield tile
+
+    def _tiles(self) -> list[tuple[int, int]]:
+        is_large = self._product.flops >= _FEWEST_LARGE_TILE_FLOPS
+        tiles = [(2, 2), (2, 1), (1, 1)] if self._is_small else _TILES
+        fitted = ((min(rows, self._rows), min(columns, self._columns)) for rows, columns in tiles)
+        return [tile for tile in dict.fromkeys(fitted) if is_large or math.prod(tile) <= _MOST_MODEST_TEXELS]
+
+    def _is_legal(self, tile: RegisterTile, target: Target) -> bool:
+        if tile.slices > 1:
+            has_work = self._depth >= tile.slices * _FEWEST_SLICE_TEXELS
+            if not has_work or tile.slices > tile.threads // 4 or tile.shared_bytes > target.shared_bytes // 2:
+                return False
+        return tile.rows * tile.columns == 1 or self._registers(tile) <= target.tile_registers
+
+    def _registers(self, tile: RegisterTile) -> int:
+        """The 32-bit registers of the hot loop; the lab checks that what this admits does not spill."""
+        texels, words = tile.rows * tile.columns, 2 if tile.half else 4
+        sums = (0 if self._code.is_one_chunk(tile) else 4 * texels) + (2 * texels if tile.half else 0)
+        a_words = words if self._reads_stored(self._product.a, words) else 4 + words
+        b_words = words if tile.blocked or self._reads_stored(self._product.b, words) else 4 + words
+        places = tile.rows * (2 if self._taps > 1 else 1) + (0 if tile.blocked else 2 * tile.columns)
+        return sums + tile.rows * a_words + 4 * tile.columns * b_words + places + 8
+
+    def _reads_stored(self, operand: Expr, words: int) -> bool:
+        _, value = apart_from_padding(operand)
+        return isinstance(value, Load) and self._product.stored_bytes(value) == words
+
+    def cost(self, tile: RegisterTile, target: Target) -> float:
+        product, texels = self._product, tile.rows * tile.columns
+        words = 2 if tile.half else 4
+        load_a = estimate.load_instructions(target) + (0 if self._reads_stored(product.a, words) else _GENERAL_TEXEL)
+        load_b = estimate.load_instructions(target, uniform=tile.uniform and tile.teams >= target.subgroup)
+        if tile.blocked and tile.half and product.context.storage == "buffer":
+            load_b /= 2
+        if not tile.blocked and not self._reads_stored(product.b, words):
+            load_b += _GENERAL_TEXEL
+        multiply = 16 * texels * estimate.multiply_add_instructions(target, half=tile.half)
+        step = multiply + tile.rows * load_a + 4 * tile.columns * load_b + _LOOP
+        steps = math.ceil(self._depth / tile.slices)
+        chunks = math.ceil(steps / chunk_texels(steps)) if tile.half and not self._code.is_one_chunk(tile) else 0
+        tap = steps * step + chunks * 12 * texels + tile.rows * _LOCATE_ROW
+        store = math.ceil(texels / tile.slices) * _STORE_TEXEL
+        if tile.slices > 1:
+            exchange = 4 * target.load_instructions * (1 if target.has_fast_shared_memory else 2)
+            store += max(texels, tile.slices) * (exchange + 4)
+        return estimate.seconds(
+            target,
+            workgroups=tile.workgroups(self._batches * math.ceil(self._columns / tile.columns), self._rows),
+            threads=tile.threads,
+            instructions=_PROLOGUE + self._taps * tap + store,
+            registers=self._registers(tile),
+            moved_bytes=product.moved_bytes,
+            between_loads=multiply,
+        )
+
+    def features(self, tile: RegisterTile) -> tuple[str, ...]:
+        return ("Float16",) if tile.half else ()
+
+    def emit(self, tile: RegisterTile) -> Alternative:
+        name = "gemm_registers_fp16" if tile.half else "gemm_shared_weights" if tile.uniform else "gemm_registers"
+        return Alternative(name, [self._code.dispatch(tile)])

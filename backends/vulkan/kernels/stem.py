@@ -1,0 +1,157 @@
+"""Convolutions of at most four channels, which a general product would pad and address anew for every tap."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..codegen.shader import Shader
+from ..expr import FLOAT, Expr, choose
+from ..index import Index, as_index, ceil_div, minimum, new_axis, unflatten
+from ..targets import FLOOR, Target
+from ..term import substitute
+from . import estimate
+from .base import Alternative, Counter, Dispatch, bind
+from .blocked_weights import Blocking, is_float_constant
+from .factors import factors
+from .product import MOST_HALF_PRODUCTS, Product
+from .selection import Family
+
+_TILES = ((1, 2), (2, 1), (2, 2), (3, 2), (4, 2), (4, 4))  # pixels, and texels of output channels
+_MOST_TAPS = 8  # along the last dimension, which is unrolled
+# Instructions, read off the lab's listings.
+_PROLOGUE = 60
+_MASK = 10
+_STORE_TEXEL = 50
+
+
+@dataclass(frozen=True)
+class StemTile:
+    rows: int
+    columns: int  # texels
+    threads: int
+    half: bool
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{4 * self.columns}_by{self.threads}"
+
+
+def stem_families(product: Product) -> list[Family[Any]]:
+    loops = product.loops
+    if loops.geometry is None or loops.geometry.dilation[-1] != 1 or product.batch.count != 1:
+        return []
+    is_static = product.depth.count.static is not None and product.column.count.static is not None
+    is_thin = loops.depth.extent.high <= 4 and 1 < loops.window[-1].extent.high <= _MOST_TAPS
+    is_suited = is_static and is_thin and not product.is_small and is_float_constant(product.b)
+    return [Stem(product)] if is_suited else []
+
+
+class Stem(Family[StemTile]):
+    def __init__(self, product: Product) -> None:
+        loops = product.loops
+        assert loops.geometry is not None
+        self._product = product
+        self._stride = loops.geometry.stride[-1]
+        self._channels = int(loops.depth.extent)
+        self._taps = int(loops.window[-1].extent)
+        self._tap_row = Counter.of(loops.window[:-1])
+        self._line = Counter.of(loops.rows[:-1])
+        self._across = loops.rows[-1]
+
+    def _strips(self, tile: StemTile) -> int:
+        return math.ceil(int(self._product.column.count) / tile.columns)
+
+    def _grid(self, tile: StemTile) -> tuple[Index, Index, int]:
+        return self._line.count, ceil_div(self._across.extent, tile.rows), self._strips(tile)
+
+    def _blocking(self, tile: StemTile) -> Blocking:
+        steps = int(self._tap_row.count) * self._taps
+        return Blocking(self._strips(tile), steps, self._channels * tile.columns, torch.float16 if tile.half else FLOAT)
+
+    def _widens_each_row(self, tile: StemTile) -> bool:
+        return tile.half and int(self._tap_row.count) * self._taps * self._channels > MOST_HALF_PRODUCTS
+
+    def _pixels(self, tile: StemTile) -> int:
+        """That one row of the window loads."""
+        return (tile.rows - 1) * min(self._stride, self._taps) + self._taps
+
+    def _registers(self, tile: StemTile) -> int:
+        texels, words = tile.rows * tile.columns, 2 if tile.half else 4
+        sums = texels * (words + 4 * self._widens_each_row(tile))
+        return sums + words * (self._pixels(tile) + self._channels * tile.columns) + 8
+
+    def configurations(self, target: Target) -> Iterator[StemTile]:
+        if target is FLOOR or not target.tile_registers:
+            return
+        half = self._product.is_half and target.half_rate > 0
+        fitted = dict.fromkeys((rows, min(columns, int(self._product.column.count))) for rows, columns in _TILES)
+        for rows, columns in fitted:
+            tile = StemTile(rows, columns, target.workgroup, half)
+            can_block = self._blocking(tile).arrangement(self._product.context, self._strips(tile)) is not None
+            if can_block and self._registers(tile) <= target.tile_registers:
+                yield tile
+
+    def cost(self, tile: StemTile, target: Target) -> float:
+        texels, load = tile.rows * tile.columns, estimate.load_instructions(target)
+        multiply = 4 * texels * estimate.multiply_add_instructions(target, half=tile.half)
+        weights = tile.columns * load / self._blocking(tile).texels_a_load(self._product.context)
+        tap_row = self._taps * self._channels * (multiply + weights) + self._pixels(tile) * (load + _MASK)
+        return estimate.seconds(
+            target,
+            workgroups=ceil_div(math.prod(self._grid(tile)), tile.threads).high,
+            threads=tile.threads,
+            instructions=_PROLOGUE + int(self._tap_row.count) * tap_row + texels * _STORE_TEXEL,
+            registers=self._registers(tile),
+            moved_bytes=self._product.moved_bytes,
+            between_loads=tap_row / self._taps,
+        )
+
+    def features(self, tile: StemTile) -> tuple[str, ...]:
+        return ("Float16",) if tile.half else ()
+
+    def _weight(self, tile: StemTile, strip: Index, step: Index, position: Index) -> Expr:
+        loops, width = self._product.loops, 4 * tile.columns
+        window = Counter.of(loops.window)
+        column = strip * width + position % width
+        point = {window.axis: step, loops.depth: position // width, loops.column: column}
+        return choose(column < loops.column.extent, substitute(bind(self._product.b, window)[0], point), 0)
+
+    def emit(self, tile: StemTile) -> Alternative:
+        product, loops = self._product, self._product.loops
+        shader = Shader("stem.comp", product.context, product.node.origin)
+        shader.define(THREADS=tile.threads, TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, HALF=tile.half)
+        shader.define(CHANNELS=self._channels, TAPS=self._taps, STRIDE=self._stride)
+        shader.define(WIDENS_EACH_ROW=self._widens_each_row(tile))
+        number = new_axis(math.prod(self._grid(tile)))
+        shader.sizes(TILES=number.extent, TAP_ROWS=self._tap_row.count)
+        line, band, strip = unflatten(number.index, self._grid(tile))
+        on_line = {axis: substitute(index, {self._line.axis: line}) for axis, index in self._line.point.items()}
+        tap_row = self._tap_row.axis
+        weights = self._blocking(tile).derive(product.context, self._strips(tile), partial(self._weight, tile))
+
+        with shader.scope("Tile", "locate_tile", number=number) as outer:
+            offset = new_axis((tile.rows - 1) * self._stride + self._taps)
+            last = (self._across.extent - 1) * self._stride + self._taps - 1
+            position = minimum(band * tile.rows * self._stride + offset.index, last)
+            point = {**on_line, **self._tap_row.point, **loops.under_window(len(loops.window) - 1, position)}
+            head = "FACTORS load_input(Tile outer, int tap_row, int offset)"
+            with shader.hook(head, outer, tap_row=tap_row, offset=offset) as hook:
+                hook.line(f"return {factors(hook, substitute(product.a, point), loops.depth, as_index(0))};")
+
+            tap = new_axis(self._taps)
+            head = "FACTORS[BLOCK] load_weights(Tile outer, int tap_row, int tap)"
+            with shader.hook(head, outer, tap_row=tap_row, tap=tap) as hook:
+                texels = weights.read_block(hook, strip, f"tap_row * {self._taps} + tap")
+                hook.line(f"return FACTORS[BLOCK]({', '.join(texels)});")
+
+            i, j = new_axis(tile.rows), new_axis(tile.columns)
+            with shader.hook("void store_out(Tile outer, int i, int j, vec4 result)", outer, i=i, j=j) as hook:
+                pixel = {**on_line, self._across: band * tile.rows + i.index}
+                product.store_if_inside(hook, pixel, (strip * tile.columns + j.index) * 4)
+        dispatch = Dispatch(shader, ceil_div(number.extent, tile.threads), tile.threads, flops=product.flops)
+        return Alternative("stem_fp16" if tile.half else "stem", [dispatch])
