@@ -5,7 +5,6 @@ from torch import nn
 from torch.export import Dim
 
 from executorch_vulkan.backend.codegen.glslang import knows_extension
-from executorch_vulkan.backend.kernels import contraction
 from executorch_vulkan.backend.kernels.staged_product import MatrixProduct, SharedProduct, Tiling
 from tests.harness import BUFFERS, DEFAULTS, check, check_every_alternative
 
@@ -59,11 +58,6 @@ def test_few_rows_get_kernels_of_their_own_on_a_desktop(device):
         assert few[0].startswith("gemm_shared")
         assert few[0] != many[0]
         assert one[1] == few[1] == "reduce_wide" != many[1]
-
-
-def test_the_wide_tile_for_software_drivers(monkeypatch):
-    monkeypatch.setattr(contraction, "_FEWEST_WIDE_TILE_FLOPS", 0)
-    check(nn.Linear(10, 37), (torch.randn(61, 10),), variants=[BUFFERS], runs=[{"prefer": ["gemm_shared_weights"]}])
 
 
 def test_fp16(device):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ..codegen.shader import Context
 from ..ir import Call
+from ..targets import FLOOR
 from .base import Alternative
 from .integer_product import integer_alternatives
 from .product import MOST_VECTOR_ROWS, Product
@@ -21,7 +22,7 @@ def contraction_alternatives(node: Call, context: Context) -> list[Alternative]:
     product = Product(node, context)
     few_rows = vector_alternatives(product)
     if product.row.count.high <= MOST_VECTOR_ROWS:
-        return [*few_rows, *cheapest([RegisterProduct(product)], replace(context, targets=()))]
+        return [*few_rows, *cheapest([RegisterProduct(product)], replace(context, targets=(FLOOR,)))]
     families = [
         *staged_families(product),
         RegisterProduct(product),

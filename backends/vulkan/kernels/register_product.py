@@ -78,7 +78,9 @@ class RegisterProduct(Family[RegisterTile]):
         a_words = words if self._reads_stored(self._product.a, words) else 4 + words
         b_words = words if tile.blocked or self._reads_stored(self._product.b, words) else 4 + words
         places = tile.rows * (2 if self._taps > 1 else 1) + (0 if tile.blocked else 2 * tile.columns)
-        return sums + tile.rows * a_words + 4 * tile.columns * b_words + places + 8
+        # In fp32 a compiler loads half of a block at a time.
+        weights = (4 if tile.half else 2) * tile.columns * b_words
+        return sums + tile.rows * a_words + weights + places + 8
 
     def _reads_stored(self, operand: Expr, words: int) -> bool:
         _, value = apart_from_padding(operand)

@@ -238,9 +238,8 @@ class _Transformed:
             position = minimum(corner[dim] * side + offset.index, loops.rows[1 + dim].extent + 1)
             point.update(loops.under_window(dim, position))
         with shader.scope("Patch", "locate_patch", number=patch.axis) as outer:
-            with shader.hook(
-                "vec4 load_input(Patch outer, int row, int column)", outer, row=row, column=column
-            ) as hook:
+            head = "vec4 load_input(Patch outer, int row, int column)"
+            with shader.hook(head, outer, row=row, column=column) as hook:
                 hook.line(f"return {factors(hook, substitute(convolution.a, point), depth, first)};")
             head = "void store_point(Patch outer, int row, int column, vec4 result)"
             with shader.hook(head, outer, row=row, column=column) as hook:
@@ -257,9 +256,8 @@ class _Transformed:
         image, *corner = unflatten(tile, self._grid)
         with shader.scope("Patch", "locate_patch", number=patch.axis) as outer:
             row, column = new_axis(side + 2), new_axis(side + 2)
-            with shader.hook(
-                "vec4 load_point(Patch outer, int row, int column)", outer, row=row, column=column
-            ) as hook:
+            head = "vec4 load_point(Patch outer, int row, int column)"
+            with shader.hook(head, outer, row=row, column=column) as hook:
                 load = Load(self._output, (row.index * (side + 2) + column.index, tile, channel.index))
                 hook.line(f"return {factors(hook, load, channel, first)};")
 

@@ -1,0 +1,214 @@
+"""The register, stem and Winograd kernels, in configurations that small layers would not be given."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.export import Dim
+
+from executorch_vulkan.backend.kernels import contraction, product, register_product
+from executorch_vulkan.backend.kernels.selection import ranked
+from tests.harness import BUFFERS, TEXTURES, assert_calls_close, eager, lower, relative_error
+
+pytestmark = pytest.mark.gpu
+
+FP16 = {"force_fp16": True}
+# The factors and the result round to 11 bits, and so does each of a few dozen partial sums.
+FP16_TOLERANCE = 6e-3
+# Winograd's transforms amplify that rounding.
+WINOGRAD_FP16_ERROR = 6e-3
+
+
+def kind_of_tile(tile):
+    """What selects other code in the shaders, apart from the tile's size."""
+    tile = getattr(tile, "product", tile)
+    return min(getattr(tile, "slices", 1), 2), getattr(tile, "uniform", None)
+
+
+@pytest.fixture
+def check_family(monkeypatch, device):
+    """Runs a model's one product on a seeded sample of a family's legal configurations: one of each kind."""
+    monkeypatch.setattr(product, "FEWEST_TILED_FLOPS", 0)
+    monkeypatch.setattr(register_product, "_FEWEST_LARGE_TILE_FLOPS", 0)
+    cheapest, chance = contraction.cheapest, random.Random(0)
+
+    def check(family_name, model, *calls, options, kind=kind_of_tile, dynamic_shapes=None, compare=None):
+        def with_sample(families, context):
+            chosen = [family for family in families if type(family).__name__ == family_name]
+            legal = [choice for target in context.targets for choice in ranked(chosen, target)]
+            chance.shuffle(legal)
+            runnable = [(family, tile) for family, tile in legal if {*family.features(tile)} <= {*device.features}]
+            sample = {(family.features(tile), kind(tile)): (family, tile) for family, tile in runnable}
+            extra = [
+                replace(family.emit(tile), configuration=f"sample_{tile}", features=family.features(tile), suits=())
+                for family, tile in sample.values()
+            ]
+            return [*extra, *cheapest(families, context)]
+
+        monkeypatch.setattr(contraction, "cheapest", with_sample)
+        calls = calls * 2 if len(calls) == 1 else calls
+        expected = eager(model, calls)
+        lowered = lower(model, calls[0], {"targets": ["adreno7xx", "mali", "software"], **options}, dynamic_shapes)
+        lowered.assert_whole()
+        alternatives = [entry for step in lowered.steps for entry in step["alternatives"]]
+        samples = {(a["name"], a["configuration"]) for a in alternatives if "sample_" in a.get("configuration", "")}
+        assert samples
+        for name, configuration in sorted(samples):
+            outputs = lowered.run(calls, prefer=[f"{name}/{configuration}"])
+            assert configuration in lowered.calls[0].configurations
+            try:
+                if compare is None:
+                    assert_calls_close(outputs, expected, FP16_TOLERANCE if options.get("force_fp16") else 1e-4)
+                else:
+                    compare(outputs, expected)
+            except AssertionError as error:
+                raise AssertionError(f"{name}/{configuration}: {error}") from None
+        return lowered
+
+    return check
+
+
+EACH_FORM = pytest.mark.parametrize(
+    "options",
+    [BUFFERS, TEXTURES, {**BUFFERS, **FP16}, {**TEXTURES, **FP16}],
+    ids=["buffers", "textures", "fp16-buffers", "fp16-textures"],
+)
+
+
+class Residual(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, residual):
+        return F.relu(self.layer(x) + residual)
+
+
+def with_residual(layer, *shapes):
+    inputs = [torch.randn(shape) for shape in shapes]
+    return Residual(layer), *((x, torch.randn_like(layer(x))) for x in inputs)
+
+
+@EACH_FORM
+def test_a_padded_convolution_of_odd_sizes(check_family, options):
+    layer = nn.Conv2d(70, 37, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2))
+    check_family("RegisterProduct", *with_residual(layer, (2, 70, 7, 5)), options=options)
+
+
+@pytest.mark.parametrize("depth", [24, 290], ids=["one-chunk", "several"])
+def test_a_linear_layer_in_fp16(check_family, depth):
+    check_family("RegisterProduct", nn.Linear(depth, 22), (torch.randn(3, 9, depth),), options={**BUFFERS, **FP16})
+
+
+def test_groups(check_family):
+    layer = nn.Conv2d(72, 24, 3, padding=1, groups=2)
+    check_family("RegisterProduct", layer, (torch.randn(1, 72, 5, 6),), options={**TEXTURES, **FP16})
+
+
+def test_run_time_operands_of_dynamic_depth(check_family):
+    rows, depth = Dim("rows", min=9, max=21), Dim("depth", min=2, max=70)
+    calls = [(torch.randn(2, m, k), torch.randn(2, k, 13)) for m, k in ((21, 70), (9, 3), (10, 32))]
+    sizes = [{1: rows, 2: depth}, {1: depth}]
+    check_family("RegisterProduct", torch.bmm, *calls, options={**BUFFERS, **FP16}, dynamic_shapes=sizes)
+
+
+class Joined(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, *parts):
+        return self.layer(torch.cat(parts, 1))
+
+
+@pytest.mark.parametrize("options", [BUFFERS, {**TEXTURES, **FP16}], ids=["buffers", "fp16-textures"])
+def test_a_concatenated_input(check_family, options):
+    parts = tuple(torch.randn(1, channels, 5, 7) for channels in (72, 8, 22))
+    check_family("RegisterProduct", Joined(nn.Conv2d(102, 9, 1)), parts, options=options)
+
+
+def test_an_infinite_pixel_stays_out_of_the_padding(check_family):
+    """On padding the kernel reads the first pixel, and must drop it without multiplying by zero."""
+    x = torch.randn(1, 8, 6, 6)
+    x[0, :, 0, 0] = torch.inf
+    layer = nn.Conv2d(8, 8, 3, padding=1)
+    nn.init.uniform_(layer.weight, 0.01, 0.1)
+    check_family("RegisterProduct", layer, (x,), options={**BUFFERS, **FP16}, kind=lambda tile: None)
+
+
+@EACH_FORM
+def test_a_stem(check_family, options):
+    check_family("Stem", *with_residual(nn.Conv2d(3, 22, 3, 2, 1), (2, 3, 9, 13)), options=options)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(3, 12, 7, 2, 3), (1, 3, 12, 17)),
+        (lambda: nn.Conv2d(4, 5, (2, 4), 4), (1, 4, 14, 23)),
+        (lambda: nn.Conv1d(1, 16, 2, 5, 1), (3, 1, 53)),
+        (lambda: nn.Conv3d(2, 6, 3, (2, 1, 1), 1, (1, 2, 1)), (1, 2, 4, 6, 5)),
+    ],
+    ids=["7x7", "patches", "stride-beyond-the-window", "3d"],
+)
+def test_stems_of_other_geometries(check_family, layer, shape):
+    check_family("Stem", layer(), (torch.randn(shape),), options={**BUFFERS, **FP16})
+
+
+def winograd_kind(tile):
+    return tile.side, tile.in_teams
+
+
+def assert_winograd_close(outputs, expected):
+    assert max(relative_error(got[0], wanted[0]) for got, wanted in zip(outputs, expected, strict=True)) < (
+        WINOGRAD_FP16_ERROR
+    )
+
+
+@EACH_FORM
+def test_winograd(check_family, options):
+    model = with_residual(nn.Conv2d(18, 21, 3, padding=1), (2, 18, 7, 9))
+    compare = assert_winograd_close if "force_fp16" in options else None
+    check_family("Winograd", *model, options=options, kind=winograd_kind, compare=compare)
+
+
+@pytest.mark.parametrize("padding", [0, (2, 1)])
+def test_winograd_with_other_padding(check_family, padding):
+    layer = nn.Conv2d(16, 16, 3, padding=padding)
+    check_family("Winograd", layer, (torch.randn(1, 16, 7, 8),), options=BUFFERS, kind=lambda tile: tile.side)
+
+
+@pytest.mark.parametrize(("family", "channels"), [("Winograd", 16), ("Stem", 3)])
+def test_dynamic_images(check_family, family, channels):
+    sizes = [{0: Dim("n", min=1, max=3), 2: Dim("h", min=4, max=13), 3: Dim("w", min=4, max=13)}]
+    calls = [(torch.randn(n, channels, h, w),) for n, h, w in ((3, 13, 12), (1, 4, 9), (2, 6, 4))]
+    layer = nn.Conv2d(channels, 17, 3, padding=1)
+    check_family(family, layer, *calls, options=TEXTURES, dynamic_shapes=sizes, kind=lambda tile: None)
+
+
+def test_equal_layers_derive_their_own_weights(check_family):
+    model = nn.Sequential(*(nn.Conv2d(16, 16, 3, padding=1) for _ in range(4)))
+    check_family("Winograd", model, (torch.randn(1, 16, 5, 5),), options=BUFFERS, kind=lambda tile: None)
+
+
+def names_for_mali(model, inputs, **options):
+    lowered = lower(model, inputs, {"targets": ["mali"], **FP16, **options})
+    return {entry["name"].split("_")[0] for step in lowered.steps for entry in step["alternatives"]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "expected"),
+    [({}, {}, True), ({}, {"winograd": False}, False), ({"stride": 2}, {}, False), ({"dilation": 2}, {}, False)],
+    ids=["plain", "switched-off", "strided", "dilated"],
+)
+def test_where_winograd_is_chosen(settings, options, expected):
+    layer = nn.Conv2d(64, 64, 3, padding=1, **settings)
+    assert ("winograd" in names_for_mali(layer, (torch.randn(1, 64, 56, 56),), **options)) == expected
+
+
+def test_run_time_weights_are_not_transformed():
+    inputs = (torch.randn(1, 64, 56, 56), torch.randn(64, 64, 3, 3))
+    assert "winograd" not in names_for_mali(lambda x, weight: F.conv2d(x, weight, padding=1), inputs)
