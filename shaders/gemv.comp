@@ -42,6 +42,16 @@ void main() {
     sums[i] = vec4(0.0);
   }
   for (int step = slice; step < (has_column ? STEPS : 0); step += SLICES) {
+#if TEXEL_BY_TEXEL
+    // Of each call only one texel is used and kept, so that few values are live at once.
+    [[unroll]] for (int k = 0; k < RUN; ++k) {
+      vec4 b[4 * RUN] = load_b(batch, step, column);
+      [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {
+        vec4 a[RUN] = load_a(batch, min(first_row + i, ROWS - 1), step);
+        sums[i] = multiply_add(mat4(b[4 * k], b[4 * k + 1], b[4 * k + 2], b[4 * k + 3]), a[k], sums[i]);
+      }
+    }
+#else
     vec4 b[4 * RUN] = load_b(batch, step, column);
 #if SCALED
     vec4 scale = load_scale(batch, step, column);
@@ -57,6 +67,7 @@ void main() {
 #endif
       sums[i] = sum;
     }
+#endif
   }
 
   [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {

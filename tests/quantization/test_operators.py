@@ -123,11 +123,18 @@ def test_int8_dot_products(storage, device):
     ]
     model, inputs = Parallel([layer for layer, _ in cases]), tuple(x for _, x in cases)
     lowered = harness.lower(model, inputs, storage)
-    offered = [alternative["name"] for step in lowered.steps for alternative in step["alternatives"]]
+    offered = [name for step in lowered.steps for name in {choice["name"] for choice in step["alternatives"]}]
     if not knows_extension("GL_EXT_integer_dot_product"):
         pytest.skip("glslang is too old for integer dot products")
     assert offered.count("gemm_integer") == len(cases)
     if "IntegerDot" not in device.features:
         pytest.skip("the device has no integer dot product")
-    harness.assert_calls_close(lowered.run([inputs], prefer=["gemm_integer"]), harness.eager(model, [inputs]))
-    assert lowered.calls[0].alternatives.count("gemm_integer") == len(cases)
+    tiles = {}
+    for target in ("adreno7xx", "mali"):
+        outputs = lowered.run([inputs], prefer=["gemm_integer"], target=target)
+        harness.assert_calls_close(outputs, harness.eager(model, [inputs]))
+        ran = zip(lowered.calls[0].alternatives, lowered.calls[0].configurations, strict=True)
+        tiles[target] = [tile for name, tile in ran if name == "gemm_integer"]
+        assert len(tiles[target]) == len(cases)
+    assert set(tiles["adreno7xx"]) == {"4x8"}
+    assert "4x8" not in tiles["mali"]  # which would spill there

@@ -77,6 +77,23 @@ def test_long_rows_take_a_whole_group_at_a_step():
     harness.check(model, one_row, variants=[harness.BUFFERS])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("storage", "runs"),
+    [
+        (harness.BUFFERS, {"mali": ["run2", "run4"], "discrete": ["run4", "run8"]}),
+        (harness.TEXTURES, {"adreno7xx": ["run2", "run4"]}),
+    ],
+)
+def test_a_step_of_few_rows_is_as_long_as_the_targets_registers_allow(storage, runs):
+    model, calls, shapes = linear_layers([(weight_only(4, 32, asymmetric=True), 2048, 6)], (7, 1))
+    lowered = harness.lower(model, calls[0], {**storage, "targets": list(runs)}, shapes)
+    lowered.assert_whole()
+    for target, expected in runs.items():
+        harness.assert_calls_close(lowered.run(calls, target=target), harness.eager(model, calls))
+        assert [run for call in lowered.calls for run in call.configurations if run.startswith("run")] == expected
+
+
 @pytest.mark.slow
 def test_unfused():
     model, calls, _ = linear_layers(FAMILIES["dynamic"][1:] + FAMILIES["8 bits and others"][-1:], (5,))

@@ -13,7 +13,7 @@ from ..codegen.shader import Context, Shader
 from ..expr import INT, Choose, Const, Expr, Load, Op, cast, constant, dequantized, dtype_name, without_casts
 from ..index import Axis, Index, Quotient, as_index, ceil_div, new_axis
 from ..ir import Call
-from ..targets import ADRENO_6XX, ADRENO_7XX, MALI
+from ..targets import ADRENO_6XX, ADRENO_7XX, MALI, Target
 from ..term import substitute
 from .base import (
     Alternative,
@@ -27,7 +27,10 @@ from .base import (
     store_hook,
 )
 
-_THREADS, _TILE_ROWS, _TILE_COLUMNS = 64, 4, 2
+_THREADS = 64
+_TILES = ((4, 2), (4, 1), (3, 1), (2, 1))  # rows, and texels of columns
+# Like the float kernel with a tile of registers, it leaves a large GPU idle; there a tuning file may choose it.
+_PHONES = (ADRENO_6XX, ADRENO_7XX, MALI)
 _LONGEST_GROUP = 1 << 15  # a longer sum of bytes times bytes could overflow
 
 
@@ -54,7 +57,7 @@ def _group_texels(depth: Axis, *parameters: Expr) -> int | None:
 
 
 def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
-    """One, if the activations are whole texels of bytes and the weights are packed along the depth."""
+    """Nothing, unless the activations are whole texels of bytes and the weights are packed along the depth."""
     loops, a, inside = node.attributes, node.operands["a"].value, as_index(1)
     while isinstance(a, Choose) and a.otherwise is ZERO:
         inside, a = inside & a.condition, a.then
@@ -85,25 +88,52 @@ def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
     if group is None or not knows_extension("GL_EXT_integer_dot_product"):
         return []
 
-    shader = Shader("gemm_integer.comp", context, node.origin)
-    batch, row, tap = Counter.of(loops.batch), Counter.of(loops.rows), Counter.of(loops.window)
-    texel, column = Counter.of([new_axis(ceil_div(depth.extent, 4))]), Counter.of([loops.column], 4)
-    start = {depth: texel.over[0].index * 4}
-    _bytes_hook(shader, substitute(load, start), substitute(inside, start), batch=batch, row=row, tap=tap, depth=texel)
-    with shader.hook("int load_zero_a(int batch, int row)", batch=batch.axis, row=row.axis) as hook:
-        hook.line(f"return int({hook.scalar(bind(zero_a, batch, row)[0])});")
-    for name, value in (("load_b", word), ("load_zero_b", zero_b), ("load_scale_b", scale_b)):
-        load_hook(shader, name, substitute(value, start), None, batch=batch, tap=tap, depth=texel, column=column)
-    store_hook(shader, node, batch=batch, row=row, column=column)
-    shader.define(THREADS=_THREADS, TILE_ROWS=_TILE_ROWS, TILE_COLUMNS=_TILE_COLUMNS, BITS=bits)
-    shader.define(UNSIGNED=layout.dtype is torch.uint8, HAS_ZERO_B=zero_b is not ZERO, HAS_TAIL=depth.extent % 4 != 0)
-    shader.sizes(BATCHES=batch.count, ROWS=row.count, COLUMNS=column.count, TAPS=tap.count)
-    shader.sizes(LENGTH=depth.extent, GROUP=group)
-    tiles = batch.count * ceil_div(row.count, _TILE_ROWS) * ceil_div(column.count, _TILE_COLUMNS)
-    flops = 8 * node.output.numel * (tap.count * texel.count).high
-    dispatch = Dispatch(shader, ceil_div(tiles, _THREADS), _THREADS, flops=flops)
-    # Like the float kernel with a tile of registers, it leaves a large GPU idle; there a tuning file may choose it.
-    return [Alternative("gemm_integer", [dispatch], (ADRENO_6XX, ADRENO_7XX, MALI), ("IntegerDot",))]
+    def dispatch(rows: int, columns: int) -> Dispatch:
+        shader = Shader("gemm_integer.comp", context, node.origin)
+        batch, row, tap = Counter.of(loops.batch), Counter.of(loops.rows), Counter.of(loops.window)
+        texel, column = Counter.of([new_axis(ceil_div(depth.extent, 4))]), Counter.of([loops.column], 4)
+        start = {depth: texel.over[0].index * 4}
+        _bytes_hook(
+            shader, substitute(load, start), substitute(inside, start), batch=batch, row=row, tap=tap, depth=texel
+        )
+        with shader.hook("int load_zero_a(int batch, int row)", batch=batch.axis, row=row.axis) as hook:
+            hook.line(f"return int({hook.scalar(bind(zero_a, batch, row)[0])});")
+        for name, value in (("load_b", word), ("load_zero_b", zero_b), ("load_scale_b", scale_b)):
+            load_hook(shader, name, substitute(value, start), None, batch=batch, tap=tap, depth=texel, column=column)
+        store_hook(shader, node, batch=batch, row=row, column=column)
+        shader.define(THREADS=_THREADS, TILE_ROWS=rows, TILE_COLUMNS=columns, BITS=bits)
+        shader.define(
+            UNSIGNED=layout.dtype is torch.uint8, HAS_ZERO_B=zero_b is not ZERO, HAS_TAIL=depth.extent % 4 != 0
+        )
+        shader.sizes(BATCHES=batch.count, ROWS=row.count, COLUMNS=column.count, TAPS=tap.count)
+        shader.sizes(LENGTH=depth.extent, GROUP=group)
+        tiles = batch.count * ceil_div(row.count, rows) * ceil_div(column.count, columns)
+        flops = 8 * node.output.numel * (tap.count * texel.count).high
+        return Dispatch(shader, ceil_div(tiles, _THREADS), _THREADS, flops=flops)
+
+    phones = [target for target in context.targets if target in _PHONES]
+    chosen = {target: _tile(target, has_window=bool(loops.window), has_zero_b=zero_b is not ZERO) for target in phones}
+    return [
+        Alternative(
+            "gemm_integer",
+            [dispatch(*tile)],
+            suits=tuple(target for target in phones if chosen[target] == tile),
+            features=("IntegerDot",),
+            configuration=f"{tile[0]}x{4 * tile[1]}",
+        )
+        for tile in dict.fromkeys(chosen.values() or _TILES[:1])
+    ]
+
+
+def _tile(target: Target, *, has_window: bool, has_zero_b: bool) -> tuple[int, int]:
+    """The largest that the target's registers hold, by counts that follow what Mali's compiler reports."""
+
+    def registers(rows: int, columns: int) -> int:
+        sums = 8 * rows * columns  # in floats, and in integers for the current group
+        row_state = 3 + 2 * has_zero_b + 4 * has_window
+        return sums + 8 * columns + rows * row_state + 10
+
+    return next((tile for tile in _TILES if registers(*tile) <= target.registers), _TILES[-1])
 
 
 def _bytes_hook(shader: Shader, load: Load, inside: Index, **counters: Counter) -> None:
