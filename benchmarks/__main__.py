@@ -1,4 +1,4 @@
-"""Run the benchmarks. Every figure's output is checked against eager PyTorch first."""
+"""Run the benchmarks. Every timed figure's output is checked against eager PyTorch first."""
 
 import argparse
 import importlib
@@ -12,23 +12,32 @@ from executorch_vulkan.cli.arguments import positive
 from executorch_vulkan.cli.devices import driver_version
 
 SUITES = {"models": "model_suite", "shaders": "shader_suite", "scaling": "scaling_suite", "lowering": "lowering_suite"}
+# The lab is no part of `all`: it measures nothing of this machine, and needs Debian and a network.
+MODULES = {**SUITES, "lab": "lab_suite"}
 
 
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     from benchmarks.models import MODELS
     from benchmarks.shader_cases import FAMILIES
+    from executorch_vulkan.backend.targets import TARGETS
+    from lab.gpus import GPUS, MAIN_GPUS
 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 
-    def choose(flag: str, choices: list[str], purpose: str) -> None:
-        description = f"{purpose}: {', '.join(choices)} (default: all)"
-        parser.add_argument(flag, nargs="+", choices=choices, default=choices, metavar="NAME", help=description)
+    def choose(
+        flag: str, choices: list[str], purpose: str, default: list[str] | None = None, meaning: str = "all"
+    ) -> None:
+        description = f"{purpose}: {', '.join(choices)} (default: {meaning})"
+        default = choices if default is None else default
+        parser.add_argument(flag, nargs="+", choices=choices, default=default, metavar="NAME", help=description)
 
-    parser.add_argument("suites", nargs="+", choices=[*SUITES, "all"])
-    choose("--models", list(MODELS), "for the models suite")
-    choose("--engines", list(ENGINES), "for the models suite")
+    parser.add_argument("suites", nargs="+", choices=[*MODULES, "all"])
+    choose("--models", list(MODELS), "for models, scaling and lab")
+    choose("--engines", list(ENGINES), "for models and lab")
+    choose("--targets", [target.name for target in TARGETS], "models: more rows, with these kernels", [], "none")
+    choose("--gpus", list(GPUS), "for the lab", list(MAIN_GPUS), " ".join(MAIN_GPUS))
     choose("--families", list(FAMILIES), "for the shaders suite")
-    choose("--precisions", list(results.TOLERANCE), "for both")
+    choose("--precisions", list(results.TOLERANCE), "for models, shaders and lab", [], "both, but fp16 for the lab")
     parser.add_argument("--size", choices=["small", "large"], help="of the shader cases (default: large on a GPU)")
     for flag, purpose in (("--batches", "scaling: batch sizes"), ("--growths", "lowering: multiples of ResNet-50")):
         description = f"{purpose} (default: 1 10)"
@@ -38,6 +47,8 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--jobs", type=positive, default=machine.cores(), help="conversions side by side")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     options = parser.parse_args(arguments)
+    options.lab_precisions = options.precisions or ["fp16"]
+    options.precisions = options.precisions or list(results.TOLERANCE)
     if options.out.is_file():
         parser.error(f"--out takes a folder, and {options.out} is a file")
     return options
@@ -52,11 +63,12 @@ def main(arguments: list[str] | None = None) -> int:
     driver = driver_version(device.vendor_id, device.driver_version)
     options.size = options.size or ("small" if device.type == "software" else "large")
     failed = False
-    for name in SUITES if "all" in options.suites else options.suites:
+    named = [suite for word in options.suites for suite in (SUITES if word == "all" else [word])]
+    for name in dict.fromkeys(named):
         description = machine.describe() | {"vulkan_device": f"{device.name}, driver {driver}"}
         (options.out / f"{name}.log").write_text("")
         with tempfile.TemporaryDirectory(prefix="executorch-vulkan-benchmark-") as scratch:
-            found = importlib.import_module(f"benchmarks.{SUITES[name]}").run(options, Path(scratch))
+            found = importlib.import_module(f"benchmarks.{MODULES[name]}").run(options, Path(scratch))
         print(results.write(name, found, description, options.out), flush=True)
         failed |= found.failed
     print(f"Tables, JSON, charts and logs are in {options.out}", file=sys.stderr)

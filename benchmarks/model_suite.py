@@ -39,16 +39,24 @@ def run(options: Namespace, scratch: Path) -> Results:
 
     rows = []
     for job, failure in zip(jobs, side_by_side(prepare, jobs, options.jobs), strict=True):
-        progress(f"timing {' '.join(job)}")
-        row = dict(zip(("model", "precision", "engine"), job, strict=True))
+        model, precision, engine_name = job
         budget = Budget(options.calls, options.seconds)
-        rows.append(row | ({"status": failure.reason} if failure else _time(job, _folder(scratch, job), budget, log)))
+        # One export serves every target. "" is the device's own.
+        for target in ["", *options.targets] if engine_name == OURS else [""]:
+            label = f"{engine_name} as {target}" if target else engine_name
+            progress(f"timing {model} {precision} {label}")
+            figures = {"status": failure.reason} if failure else _time(job, _folder(scratch, job), target, budget, log)
+            rows.append({"model": model, "precision": precision, "engine": label, **figures})
 
     notes = ["Latency is the better median of two processes. Error is relative L2 against eager PyTorch in fp32."]
     notes.append("Load runs to the first result. Host memory is the runner's whole process, and a peer's growth only.")
+    if options.targets:
+        notes.append(
+            'A row "as" a target runs that target\'s kernels on this device: its error carries over, not its time.'
+        )
     notes += [f"Not run: {name} ({reason})." for name, reason in reasons.items() if reason]
-    notes += sorted({f"{row['engine']} ran on {row['device']}." for row in rows if "device" in row})
-    failed = any(row["status"] != OK for row in rows if row["engine"] == OURS)
+    notes += sorted({f"{row['engine'].split()[0]} ran on {row['device']}." for row in rows if "device" in row})
+    failed = any(row["status"] != OK for row in rows if row["engine"].startswith(OURS))
     return Results(rows, COLUMNS, Chart("milliseconds", ("model", "precision"), "engine"), notes, failed)
 
 
@@ -71,18 +79,19 @@ def _prepare(job: Job, folder: Path) -> None:
         engine(engine_name).prepare(module, inputs, precision, folder)
 
 
-def _measure(job: Job, folder: Path, budget: Budget) -> Measurement:
+def _measure(job: Job, folder: Path, target: str, budget: Budget) -> Measurement:
     _, precision, engine_name = job
-    return engine(engine_name).measure(folder, list(np.load(folder / "inputs.npz").values()), precision, budget)
+    inputs = list(np.load(folder / "inputs.npz").values())
+    return engine(engine_name).measure(folder, inputs, precision, budget, **({"target": target} if target else {}))
 
 
-def _time(job: Job, folder: Path, budget: Budget, log: Path) -> Row:
+def _time(job: Job, folder: Path, target: str, budget: Budget, log: Path) -> Row:
     """Two processes: the first finds every cache empty, and the second finds what the first left."""
     _, precision, _ = job
-    environment = driver_caches_in(folder / "driver-cache")
+    environment = driver_caches_in(folder / f"driver-cache-{target}")
     measurements = []
     for _ in range(2):
-        measurement = in_fresh_process(_measure, job, folder, budget, log=log, environment=environment)
+        measurement = in_fresh_process(_measure, job, folder, target, budget, log=log, environment=environment)
         if isinstance(measurement, Failure):
             return {"status": measurement.reason}
         error = relative_error(measurement.output, np.load(folder / "expected.npy"))

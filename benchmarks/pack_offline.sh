@@ -27,7 +27,7 @@ names = "executorch torchao ruamel.yaml tabulate flatbuffers packaging PyYAML nc
 names += "pytest pluggy iniconfig pygments pytest-xdist execnet".split()
 print(*(f"{name}=={version(name)}" for name in names))')
 "$target_python" -m pip install --quiet --no-deps --no-compile --target "$out/site" "$root" "${packages[@]}"
-cp -R "$root/benchmarks" "$out/site/"
+cp -R "$root/benchmarks" "$root/lab" "$out/site/"
 mkdir "$out/project"
 cp -R "$root/tests" "$root/pyproject.toml" "$out/project/"
 

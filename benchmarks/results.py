@@ -32,6 +32,8 @@ class Results:
     chart: Chart
     notes: list[str] = field(default_factory=list)
     failed: bool = False  # something of ours gave no result, or a wrong one
+    tables: list[str] = field(default_factory=list)  # Markdown, in place of the one of all rows
+    hardware: str = ""  # if the figures are not this machine's
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -47,10 +49,10 @@ def verdict(error: float, precision: str) -> str:
 
 def write(name: str, results: Results, machine: dict[str, Any], folder: Path) -> str:
     """Write NAME.md, NAME.json and, given matplotlib, NAME.png. Returns the Markdown."""
-    hardware = f"{machine['vulkan_device']}; {machine['processor']}"
+    hardware = results.hardware or f"{machine['vulkan_device']}; {machine['processor']}"
     cells = [[_cell(row.get(key)) for key in results.columns] for row in results.rows]
     table = tabulate(cells, list(results.columns.values()), tablefmt="github", disable_numparse=True)
-    text = "\n\n".join([f"## {name}", hardware, table, *results.notes]) + "\n"
+    text = "\n\n".join([f"## {name}", hardware, *(results.tables or [table]), *results.notes]) + "\n"
     (folder / f"{name}.md").write_text(text)
     rows = [{key: _finite(value) for key, value in row.items()} for row in results.rows]
     (folder / f"{name}.json").write_text(json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")

@@ -15,11 +15,13 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from executorch_vulkan.backend.targets import TARGETS
+
 MODEL = "microsoft/resnet-50"
 SIZE = 224
 CROP_SHARE = 0.875
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-TOLERANCE = 1e-4  # relative L2 error against eager PyTorch, in fp32
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}  # relative L2 error against eager PyTorch
 TIMED_CALLS, TIMED_MILLISECONDS = 20, 3000  # whichever is reached first; software drivers are slow
 
 
@@ -78,7 +80,15 @@ def load_classifier() -> tuple[torch.nn.Module, dict[int, str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev demo", description=__doc__)
     parser.add_argument("--image", type=Path, help="a photo; by default one that scikit-learn ships")
-    photo = parser.parse_args().image
+    parser.add_argument("--fp16", action="store_true", help="keep weights and activations in half precision")
+    parser.add_argument(
+        "--target",
+        choices=[target.name for target in TARGETS],
+        help="run the kernels of this GPU family, whatever the device is",
+    )
+    arguments = parser.parse_args()
+    photo = arguments.image
+    precision = "fp16" if arguments.fp16 else "fp32"
     # The libraries' notices (about CUDA, deprecations and retries) would bury the progress lines.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore", FutureWarning)
@@ -96,14 +106,17 @@ def main() -> None:
         from executorch.runtime import Runtime
 
         from executorch_vulkan import VulkanPartitioner
-        from executorch_vulkan.runtime import devices, last_error
+        from executorch_vulkan.runtime import configure, devices, last_error
 
         exported = torch.export.export(model, (pixels,))
 
     with step("Lowering to Vulkan and compiling shaders"):
-        program = to_edge_transform_and_lower(exported, partitioner=[VulkanPartitioner()]).to_executorch()
+        partitioner = VulkanPartitioner({"force_fp16": arguments.fp16})
+        program = to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch()
 
     with step("Loading on the device"):
+        if arguments.target:
+            configure(target=arguments.target)
         try:
             method = Runtime.get().load_program(program.buffer).load_method("forward")
         except RuntimeError as failure:
@@ -127,10 +140,13 @@ def main() -> None:
     print()
     print(f"Program: {len(plan.delegates)} Vulkan partition, {len(plan.operators)} CPU kernels")
     print(f"Error:   {error:.1e} relative L2 against eager PyTorch")
-    print(f"Device:  {device.name} ({device.type})")
-    print(f"Latency: {statistics.median(milliseconds):.2f} ms in fp32 (median; timed calls: {len(milliseconds)})")
-    if not error <= TOLERANCE:
-        sys.exit(f"The error is above {TOLERANCE}. Please report it, with the output of `executorch-vulkan selftest`.")
+    print(f"Device:  {device.name} ({device.type}), with the kernels of the target {device.target}")
+    print(
+        f"Latency: {statistics.median(milliseconds):.2f} ms in {precision} (median; timed calls: {len(milliseconds)})"
+    )
+    tolerance = TOLERANCES[precision]
+    if not error <= tolerance:
+        sys.exit(f"The error is above {tolerance}. Please report it, with the output of `executorch-vulkan selftest`.")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
 // Asks the first Vulkan device about itself, or about compute pipelines.
 //
 //   compile FILE    writes there, as JSON, what the device reports: the fields of executorch_vulkan.runtime.Device
-//   compile         reads a pipeline from each line: PATH SUBGROUP_SIZE PUSH_BYTES [BINDING DESCRIPTOR_TYPE]...
+//   compile         reads a pipeline from each line: PATH SUBGROUP ROBUSTNESS PUSH_BYTES [BINDING DESCRIPTOR_TYPE]...
 //                   and writes its statistics and disassembly to PATH.txt. It stops at the first that is refused.
-//
-// No shader feature is enabled, which Vulkan forbids and Mesa's compilers do not mind.
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
 #include <vulkan/vulkan.h>
@@ -187,8 +185,11 @@ bool compile(VkDevice device, std::istream&& request) {
   std::string path;
   VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup{
       VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO};
-  request >> std::quoted(path) >> subgroup.requiredSubgroupSize;
-  VkComputePipelineCreateInfo info{VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO};
+  uint32_t behavior = 0;
+  request >> std::quoted(path) >> subgroup.requiredSubgroupSize >> behavior;
+  VkPipelineRobustnessCreateInfo robustness{VK_STRUCTURE_TYPE_PIPELINE_ROBUSTNESS_CREATE_INFO};
+  robustness.storageBuffers = robustness.uniformBuffers = VkPipelineRobustnessBufferBehavior(behavior);
+  VkComputePipelineCreateInfo info{VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO, &robustness};
   info.flags =
       VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR | VK_PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR;
   info.stage.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO;
@@ -235,8 +236,21 @@ VkDevice create_device(VkPhysicalDevice gpu) {
   const char* extension = VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME;
   VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR feature{
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PIPELINE_EXECUTABLE_PROPERTIES_FEATURES_KHR};
-  feature.pipelineExecutableInfo = VK_TRUE;
-  VkDeviceCreateInfo info{VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, &feature};
+  // Each of these that the device has is enabled, as the runtime does.
+  VkPhysicalDeviceShaderFloat16Int8Features float16{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_FLOAT16_INT8_FEATURES,
+                                                    &feature};
+  VkPhysicalDevice16BitStorageFeatures storage16{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_16BIT_STORAGE_FEATURES, &float16};
+  VkPhysicalDeviceShaderIntegerDotProductFeatures dot{
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_INTEGER_DOT_PRODUCT_FEATURES, &storage16};
+  VkPhysicalDeviceSubgroupSizeControlFeatures sizes{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SUBGROUP_SIZE_CONTROL_FEATURES,
+                                                    &dot};
+  VkPhysicalDeviceVulkanMemoryModelFeatures memory_model{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_MEMORY_MODEL_FEATURES,
+                                                         &sizes};
+  VkPhysicalDeviceCooperativeMatrixFeaturesKHR matrix{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_KHR,
+                                                      &memory_model};
+  VkPhysicalDeviceFeatures2 core{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2, &matrix};
+  VK(GetPhysicalDeviceFeatures2)(gpu, &core);
+  VkDeviceCreateInfo info{VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO, &matrix};
   info.queueCreateInfoCount = 1;
   info.pQueueCreateInfos = &queue;
   info.enabledExtensionCount = 1;

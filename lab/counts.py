@@ -29,6 +29,7 @@ class Dispatch:
     launch: Launch
     configuration: str = ""
     shader: str = ""
+    module: str = ""
     multiply_adds: int = 0  # the useful ones; 0 if unknown
     bytes: int | None = None
 
@@ -37,6 +38,7 @@ class Dispatch:
 class HotLoop:
     """One iteration of the loop that multiplies most, without its inner loops."""
 
+    is_loop: bool  # False if most multiplications lie outside every loop; that code is then counted
     instructions: int
     multiply_adds: int
     fp32: int
@@ -62,6 +64,7 @@ class Counts:
     invocations: int
     hot_loop: HotLoop | None
     instructions: int  # over all lanes
+    multiplications: int  # scalar ones, over all lanes
     doubt: str  # why `instructions` may be far off
 
 
@@ -108,8 +111,9 @@ def count_report(gpu: Gpu, dispatch: Dispatch, report: str, keep: Path | None = 
         subgroup_size=subgroup_size,
         workgroups=workgroups,
         invocations=workgroups * math.prod(shader.workgroup_size),
-        hot_loop=_hot_loop(hottest) if hottest is not machine and hottest.multiplications else None,
+        hot_loop=_hot_loop(hottest, is_loop=hottest is not machine) if hottest.multiplications else None,
         instructions=round(subgroup_size * sum(loop.counts["instructions"] * n for loop, n in iterations.items())),
+        multiplications=round(subgroup_size * sum(loop.multiplications * n for loop, n in iterations.items())),
         doubt=_doubt(source, iterations, has_strays=len(matched) < len(iterations)),
     )
 
@@ -123,9 +127,9 @@ def _with_strays(machine: MachineLoop, matched: dict[MachineLoop, float]) -> dic
     return iterations
 
 
-def _hot_loop(loop: MachineLoop) -> HotLoop:
+def _hot_loop(loop: MachineLoop, *, is_loop: bool) -> HotLoop:
     kinds = ("instructions", "fp32", "fp16", "int8", "loads", "shared_loads", "stack")
-    return HotLoop(multiply_adds=loop.multiplications, **{kind: loop.counts[kind] for kind in kinds})
+    return HotLoop(is_loop, multiply_adds=loop.multiplications, **{kind: loop.counts[kind] for kind in kinds})
 
 
 def _doubt(source: SourceLoop, iterations: dict[MachineLoop, float], *, has_strays: bool) -> str:

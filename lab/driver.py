@@ -26,12 +26,16 @@ class Pipeline:
     descriptors: tuple[tuple[int, int], ...]  # each binding's number and VkDescriptorType
     push_bytes: int
     subgroup_size: int = 0  # if not 0, it requires full subgroups of this size
+    robustness: int = 0  # a VkPipelineRobustnessBufferBehavior
 
     @functools.cached_property
     def request(self) -> str:
         """As compile.cpp reads it."""
         return " ".join(
-            map(str, [self.subgroup_size, self.push_bytes, *(n for pair in self.descriptors for n in pair)])
+            map(
+                str,
+                [self.subgroup_size, self.robustness, self.push_bytes, *(n for pair in self.descriptors for n in pair)],
+            )
         )
 
     @functools.cached_property

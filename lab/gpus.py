@@ -26,14 +26,13 @@ class Gpu:
         *,
         text: str = "",
         variables: Mapping[str, str] | None = None,
-        libraries: Sequence[Path] = (),
     ) -> subprocess.CompletedProcess[str]:
         """Runs an ELF program of this GPU's architecture, with `text` as its input. Its children see no GPU."""
         root = install.drivers(self.architecture)
         own_libraries = install.libraries(root)
         # The drivers need a newer C library than the host's, so the program starts through their own dynamic linker.
         start: list[str | Path] = [next(own_libraries.glob("ld-linux-*.so.?"))]
-        start += ["--library-path", os.pathsep.join(map(str, [own_libraries, *libraries]))]
+        start += ["--library-path", own_libraries]
         start += ["--preload", own_libraries / f"lib{self.shim}_noop_drm_shim.so"]
         if self.architecture == "arm64":
             start = [install.emulator(), "-cpu", "cortex-a76", *start]

@@ -16,6 +16,7 @@ from lab.trips import SourceLoop
 _MOST_COPIES = 64  # of the loops inside one that is unrolled
 # Costs, on the scale of `_difference`.
 _STRAY_MACHINE_LOOP = 4.0
+_STRAY_BARE_LOOP = 0.5  # with no load or multiplication: some shuffles compile to one
 _UNROLLED_UNASKED = 0.2
 _UNROLLED_UNBOUNDED = 2.0
 _KEPT_THOUGH_ASKED = 2.0
@@ -56,7 +57,7 @@ def match_loops(source: SourceLoop, machine: MachineLoop) -> dict[MachineLoop, f
     def align(sources: Sources, machines: Machines) -> _Alignment:
         if not sources or not machines:
             unrolled = (_unrolled_wholly(source) for source in sources)
-            return sum(unrolled, _Alignment(_STRAY_MACHINE_LOOP * sum(len([*loop.walk()]) for loop in machines)))
+            return sum(unrolled, _Alignment(sum(_stray_cost(loop) for top in machines for loop in top.walk())))
         first = sources[0]
         options = [
             pair(first, machines[0]) + align(sources[1:], machines[1:]),
@@ -80,6 +81,10 @@ def match_loops(source: SourceLoop, machine: MachineLoop) -> dict[MachineLoop, f
 
 def _difference(a: float, b: float) -> float:
     return abs(math.log((a + 4) / (b + 4)))
+
+
+def _stray_cost(loop: MachineLoop) -> float:
+    return _STRAY_MACHINE_LOOP if loop.multiplications or loop.loads else _STRAY_BARE_LOOP
 
 
 def _share(loop: SourceLoop, share: float) -> SourceLoop:

@@ -72,6 +72,7 @@ class Partition:
         return [
             Dispatch(
                 step=step["name"],
+                module=step.get("module", ""),
                 kernel=alternative["name"],
                 configuration=alternative.get("configuration", ""),
                 shader=self._shader(record["pipeline"])["name"],
@@ -95,7 +96,7 @@ class Partition:
         if index not in self._pipelines:
             record = self._program["pipelines"][index]
             words = self._shader(index)["spirv"]
-            code = spirv.specialized(struct.pack(f"<{len(words)}I", *words), record["specialization"])
+            code = spirv.specialized(struct.pack(f"<{len(words)}I", *words), dict(enumerate(record["specialization"])))
             if "PreserveNanInf" in self._device.features:
                 code = spirv.preserving_nan_and_infinity(code)
             types = [_DESCRIPTOR_TYPES[name] for name in record["descriptors"]]

@@ -33,7 +33,8 @@ _HEADINGS = (
 )
 _LEGEND = (
     "These are counts from Mesa's compiler, not times. A ratio is instructions for each multiply-add: the hot loop's\n"
-    "own, and over all lanes the layer's useful ones. A hot loop is the one that multiplies most."
+    "own, and over all lanes the layer's useful ones. A hot loop is the one that multiplies most; * marks code\n"
+    "outside any loop."
 )
 
 
@@ -83,12 +84,12 @@ def _cells(counts: Counts) -> list[Any]:
         printable(dispatch.shader.removesuffix(".comp")),
         dispatch.pipeline.key[:8],
         counts.registers,
-        f"{counts.occupancy}",
+        counts.occupancy,
         counts.spills,
         counts.workgroups,
         counts.invocations,
         *([hot.instructions, hot.multiply_adds, hot.loads + hot.shared_loads] if hot else [""] * 3),
-        f"{hot.per_multiply_add:.2f}" if hot else "",
+        f"{'' if hot.is_loop else '* '}{hot.per_multiply_add:.2f}" if hot else "",
         f"{'? ' if counts.doubt else ''}{counts.instructions / 1e6:,.2f}",
         f"{counts.instructions / dispatch.multiply_adds:.2f}" if dispatch.multiply_adds else "",
         "" if dispatch.bytes is None else f"{dispatch.bytes / 1e6:.2f}",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 _HEADER_WORDS = 5
 _EXTENSION = 10
@@ -35,12 +35,12 @@ def _with_instructions(code: bytes, instructions: Sequence[Instruction]) -> byte
     return code[: 4 * _HEADER_WORDS] + struct.pack(f"<{len(words)}I", *words)
 
 
-def specialized(code: bytes, values: Sequence[int]) -> bytes:
+def specialized(code: bytes, values: Mapping[int, int]) -> bytes:
     """With these values, by constant_id, as the defaults of its specialization constants."""
     by_result: dict[int, int] = {}
     instructions = []
     for opcode, operands in _instructions(code):
-        if opcode == _DECORATE and operands[1] == _SPEC_ID and operands[2] < len(values):
+        if opcode == _DECORATE and operands[1] == _SPEC_ID and operands[2] in values:
             by_result[operands[0]] = values[operands[2]]
         elif opcode == _SPEC_CONSTANT and operands[1] in by_result:
             operands[2] = by_result[operands[1]]

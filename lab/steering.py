@@ -39,7 +39,15 @@ class Steering:
     def is_constant(self, span: range) -> bool:
         """Whether a compiler knows the loop's trips, at the latest once it has unrolled the loops around it."""
         conditions = [self._conditions[at] for at in self.exits(span) if at in self._conditions]
-        return not self._sources(conditions, span) - {_EARLIER_BRANCH}
+        # Mesa does not follow a counter that is divided.
+        dividends = {
+            self._shader.definitions[name].inputs[0] for name in self._closure(conditions) if self._divides(name)
+        }
+        is_divided = any(phi.result in dividends for phi in self.phis[span.start])
+        return not is_divided and self._sources(conditions, span) <= {_EARLIER_BRANCH}
+
+    def _divides(self, name: str) -> bool:
+        return self._shader.definitions[name].opcode in ("OpSDiv", "OpUDiv")
 
     def _can_skip(self, span: range) -> bool:
         shader = self._shader

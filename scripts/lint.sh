@@ -27,7 +27,7 @@ PYTHON
 
 check "ruff check" ruff check .
 check "ruff format" ruff format --check .
-check mypy mypy
+check mypy mypy --package executorch_vulkan --package lab
 check clang-format format_cpp
 check clang-tidy tidy_cpp
 

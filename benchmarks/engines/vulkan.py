@@ -40,21 +40,25 @@ def prepare(
         program.to_executorch().write_to_file(file)
 
 
-def time_calls(folder: Path, inputs: Sequence[np.ndarray], budget: Budget) -> tuple[runner.Result, runner.Result]:
+def time_calls(
+    folder: Path, inputs: Sequence[np.ndarray], budget: Budget, target: str = ""
+) -> tuple[runner.Result, runner.Result]:
     """A short run, which gives the load time and says how many calls the budget allows, and then the timed one."""
-    model, cache = folder / "model.pte", folder / "pipeline-cache"
-    first = runner.run(model, [inputs], repeat=1, cache_dir=cache)
+    model = folder / "model.pte"
+    options: dict[str, Any] = {
+        "cache_dir": folder / f"pipeline-cache-{target}",
+        **({"target": target} if target else {}),
+    }
+    first = runner.run(model, [inputs], repeat=1, **options)
     (estimate,) = first.report["calls"][0]["times_ms"]
-    timed = runner.run(
-        model, [inputs], warmup=budget.warmup_at(estimate), repeat=budget.calls_at(estimate), cache_dir=cache
-    )
+    timed = runner.run(model, [inputs], warmup=budget.warmup_at(estimate), repeat=budget.calls_at(estimate), **options)
     if changed := timed.report["calls"][0]["changed_repeats"]:
         raise RuntimeError(f"{changed} repeated calls were not bit-identical")
     return first, timed
 
 
-def measure(folder: Path, inputs: list[np.ndarray], precision: str, budget: Budget) -> Measurement:
-    first, timed = time_calls(folder, inputs, budget)
+def measure(folder: Path, inputs: list[np.ndarray], precision: str, budget: Budget, target: str = "") -> Measurement:
+    first, timed = time_calls(folder, inputs, budget, target)
     report = first.report
     return Measurement(
         device=selected_device(report),
