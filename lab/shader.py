@@ -14,7 +14,8 @@ from lab import LabError
 _PASSES = (
     "freeze-spec-const fold-spec-const-op-composite eliminate-dead-branches merge-return "
     "inline-entry-points-exhaustive eliminate-dead-functions private-to-local scalar-replacement "
-    "convert-local-access-chains ssa-rewrite ccp eliminate-dead-branches eliminate-dead-code-aggressive"
+    "convert-local-access-chains eliminate-dead-code-aggressive ssa-rewrite ccp eliminate-dead-branches "
+    "eliminate-dead-code-aggressive"
 )
 _PRODUCTS = ("OpFMul", "OpVectorTimesScalar", "OpMatrixTimesScalar", "OpOuterProduct")
 _MEMORY = ("StorageBuffer", "Workgroup")

@@ -32,9 +32,17 @@ class Steering:
         # The loops that do the same for every invocation each time, and steer nothing after them.
         self.self_contained = {header for header, span in self.loops.items() if self._is_self_contained(span)}
 
-    def exits(self, span: range) -> list[int]:
-        """The blocks of a loop that can leave it."""
-        return [at for at in span if any(successor not in span for successor in self.successors[at])]
+    def exits(self, span: range) -> dict[int, list[int]]:
+        """The branches that decide whether a loop goes on, each with those of its destinations that end it."""
+        repeating = {span.start}
+        known = 0
+        while known < len(repeating):
+            known = len(repeating)
+            for at in reversed(span):
+                if repeating.intersection(self.successors[at]):
+                    repeating.add(at)
+        ends = {at: [end for end in self.successors[at] if end not in repeating] for at in repeating}
+        return {at: destinations for at, destinations in ends.items() if destinations}
 
     def is_constant(self, span: range) -> bool:
         """Whether a compiler knows the loop's trips, at the latest once it has unrolled the loops around it."""

@@ -41,7 +41,7 @@ class SourceLoop:
     inner: tuple[SourceLoop, ...] = ()
     is_constant: bool = False  # its trip count is known when it is compiled
     asks_to_unroll: bool = False
-    depends_on_data: bool = False  # its trips were guessed
+    depends_on_data: bool = False  # its trips were guessed; for the whole shader, any branch was
 
     @property
     def trips(self) -> float:
@@ -126,17 +126,19 @@ class _Execution:
             return [(destination, mask) for destination in destinations]
         condition = self._values.get(block.condition)
         if condition is None:
-            return [(self._guess(at, destinations), mask)]
+            return [(destination, mask) for destination in self._guess(at, destinations)]
         if block.terminator.opcode == "OpBranchConditional":
             return [(destinations[0], mask & condition), (destinations[1], mask & ~condition)]
         cases = [mask & (condition == as_int32(int(literal))) for literal in block.terminator.operands[2::2]]
         return list(zip(destinations, [functools.reduce(np.logical_xor, cases, mask), *cases], strict=True))
 
-    def _guess(self, at: int, destinations: list[int]) -> int:
-        """Takes the earlier side of a branch. Where the branch can end a loop, it does so every second time."""
+    def _guess(self, at: int, destinations: list[int]) -> list[int]:
+        """Takes every side of a branch. One that can end a loop does so every second time, and only then."""
         self.guesses[at] += 1
-        leaves_loop = any(at in span and max(destinations) not in span for span in self._steering.loops.values())
-        return max(destinations) if leaves_loop and self.guesses[at] % 2 == 0 else min(destinations)
+        steering = self._steering
+        ends = {end for span in steering.loops.values() if at in span for end in steering.exits(span).get(at, ())}
+        should_end = bool(ends) and self.guesses[at] % 2 == 0
+        return [destination for destination in destinations if (destination in ends) == should_end] or destinations
 
     def _evaluate(self, instruction: Instruction) -> Value:
         opcode = instruction.opcode
@@ -262,4 +264,5 @@ def count_trips(shader: Shader, launch: Launch, subgroup_size: int) -> SourceLoo
             depends_on_data=any(at in execution.guesses for at in steering.exits(span)),
         )
 
-    return describe(whole, entries=len(mask), iterations=len(mask))
+    top = describe(whole, entries=len(mask), iterations=len(mask))
+    return replace(top, depends_on_data=bool(execution.guesses))
