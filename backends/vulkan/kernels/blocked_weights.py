@@ -15,6 +15,8 @@ from ..ir import Tensor
 from ..layout import Layout, fits_buffer
 from .factors import read_factors
 
+_ORDER = (0, 1, 2, 3, 4)
+
 
 def is_float_constant(value: Expr) -> bool:
     """Whether a value can be computed at load, and would be no wider than the weights that it comes from."""
@@ -29,8 +31,13 @@ class Blocking:
 
     streams: int
     steps: int
-    block: int  # texels
+    lanes: int  # of depth, in a block
+    columns: int  # texels for each of those
     dtype: torch.dtype
+
+    @property
+    def block(self) -> int:
+        return self.lanes * self.columns
 
     def arrangement(self, context: Context, strips: int) -> tuple[int, Layout] | None:
         """How many streams lie side by side, and the layout; None if the weights fit none.
@@ -41,8 +48,8 @@ class Blocking:
             width, height = context.options.texture_extents(2)
             for abreast in (strips, width // self.block):
                 if 0 < abreast * self.block <= width and -(-self.streams // abreast) * self.steps <= height:
-                    return abreast, Layout("texture_2d", (0, 1, 2, 3), self.dtype, cuts=(2,))
-        layout = Layout("buffer", (0, 1, 2, 3), self.dtype)
+                    return abreast, Layout("texture_2d", _ORDER, self.dtype, cuts=(2,))
+        layout = Layout("buffer", _ORDER, self.dtype)
         shape = tuple(map(as_index, self._shape(abreast=1)))
         return (1, layout) if fits_buffer(shape, layout, context.options) else None
 
@@ -50,17 +57,17 @@ class Blocking:
         return 2 if self.dtype is torch.float16 and self.block % 2 == 0 and context.storage == "buffer" else 1
 
     def _shape(self, abreast: int) -> tuple[int, ...]:
-        return -(-self.streams // abreast), self.steps, abreast, 4 * self.block
+        return -(-self.streams // abreast), self.steps, abreast, self.lanes, 4 * self.columns
 
-    def derive(self, context: Context, strips: int, element: Callable[[Index, Index, Index], Expr]) -> BlockedWeights:
-        """`element(stream, step, position)` is the weight at a position of a block."""
+    def derive(self, context: Context, strips: int, element: Callable[..., Expr]) -> BlockedWeights:
+        """`element(stream, step, lane, column)` is a weight of a block."""
         arrangement = self.arrangement(context, strips)
         assert arrangement is not None
         abreast, layout = arrangement
 
-        def arranged(band: Index, step: Index, side: Index, position: Index) -> Expr:
+        def arranged(band: Index, step: Index, side: Index, lane: Index, column: Index) -> Expr:
             stream = band * abreast + side
-            return choose(stream < self.streams, element(stream, step, position), 0)
+            return choose(stream < self.streams, element(stream, step, lane, column), 0)
 
         tensor = context.derive(self._shape(abreast), layout, arranged)
         return BlockedWeights(tensor, abreast, self, self.texels_a_load(context) == 2 and layout.is_buffer)

@@ -65,11 +65,11 @@ class RegisterCode:
         self.tap = Counter.of(product.loops.window)
         self._row_arguments = {"batch": product.batch.axis, "row": product.row.axis, "tap": self.tap.axis}
         self._whole = new_axis(product.loops.depth.extent // 4)  # the texels of depth that have four lanes
+        depth = self._whole.extent
+        self._is_short = depth.low > 0 and depth.high <= _MOST_CHUNK_TEXELS and self.tap.count == 1
 
     def is_one_chunk(self, tile: RegisterTile) -> bool:
-        depth = self._whole.extent
-        is_short = depth.low > 0 and depth.high <= _MOST_CHUNK_TEXELS
-        return tile.half and is_short and self.tap.count == 1 and tile.slices == 1
+        return tile.half and self._is_short and tile.slices == 1
 
     def _strips(self, columns: int) -> Index:
         return ceil_div(self._product.column.count, columns)
@@ -92,7 +92,7 @@ class RegisterCode:
     def _blocking(self, columns: int, *, half: bool) -> Blocking:
         streams = self._weight_batches * int(self.tap.count) * int(self._strips(columns))
         steps = int(ceil_div(self._loops.depth.extent, 4))
-        return Blocking(streams, steps, 4 * columns, torch.float16 if half else FLOAT)
+        return Blocking(streams, steps, 4, columns, torch.float16 if half else FLOAT)
 
     def can_block(self, columns: int, *, half: bool) -> bool:
         if not self._has_constant_weights:
@@ -106,10 +106,10 @@ class RegisterCode:
         streams = (self._weight_batches, self.tap.count, self._strips(tile.columns))
         weight, _ = bind(product.b, product.batch, self.tap)
 
-        def element(stream: Index, step: Index, position: Index) -> Expr:
+        def element(stream: Index, step: Index, lane: Index, offset: Index) -> Expr:
             batch, tap, strip = unflatten(stream, streams)
-            depth = step * 4 + position // width
-            column = strip * width + position % width
+            depth = step * 4 + lane
+            column = strip * width + offset
             point = {product.batch.axis: batch, self.tap.axis: tap, loops.depth: depth, loops.column: column}
             return choose((depth < loops.depth.extent) & (column < loops.column.extent), substitute(weight, point), 0)
 

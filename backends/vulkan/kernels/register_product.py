@@ -41,6 +41,8 @@ class RegisterProduct(Family[RegisterTile]):
         self._columns = product.column.count.high
         self._taps = self._code.tap.count.high
         self._depth = math.ceil(product.loops.depth.extent.high / 4)
+        self._a_words = self._stored_words(product.a)
+        self._b_words = self._stored_words(product.b)
         self._is_small = product.is_small
 
     def configurations(self, target: Target) -> Iterator[RegisterTile]:
@@ -48,12 +50,16 @@ class RegisterProduct(Family[RegisterTile]):
             return
         half = self._product.is_half and target.half_rate > 0
         is_plain = target is FLOOR or self._is_small
-        uniform = target.uniform_load_instructions < target.load_instructions
+        # A small product shares its shader between the GPUs.
+        uniform = target.uniform_load_instructions < target.load_instructions and not (self._is_small and half)
         # The guarded kernels for few rows read the weights as they are, and two copies would double the memory.
         wants_blocks = self._must_block or not (is_plain or self._product.has_vector_kernel)
         judge = FLOOR if self._is_small else target
-        for (rows, columns), slices in itertools.product(self._tiles(), (1,) if is_plain else _SLICES):
-            blocked = wants_blocks and self._code.can_block(columns, half=half)
+        tiles = self._tiles()
+        widths = {columns for _, columns in tiles} if wants_blocks else ()
+        blockable = {columns for columns in widths if self._code.can_block(columns, half=half)}
+        for (rows, columns), slices in itertools.product(tiles, (1,) if is_plain else _SLICES):
+            blocked = columns in blockable
             tile = RegisterTile(rows, columns, slices, target.workgroup, half, uniform, blocked)
             if (blocked or not self._must_block) and self._is_legal(tile, judge):
                 yield tile
@@ -75,25 +81,26 @@ class RegisterProduct(Family[RegisterTile]):
         """The 32-bit registers of the hot loop; the lab checks that what this admits does not spill."""
         texels, words = tile.rows * tile.columns, 2 if tile.half else 4
         sums = (0 if self._code.is_one_chunk(tile) else 4 * texels) + (2 * texels if tile.half else 0)
-        a_words = words if self._reads_stored(self._product.a, words) else 4 + words
-        b_words = words if tile.blocked or self._reads_stored(self._product.b, words) else 4 + words
+        a_words = words if self._a_words == words else 4 + words
+        b_words = words if tile.blocked or self._b_words == words else 4 + words
         places = tile.rows * (2 if self._taps > 1 else 1) + (0 if tile.blocked else 2 * tile.columns)
         # In fp32 a compiler loads half of a block at a time.
         weights = (4 if tile.half else 2) * tile.columns * b_words
         return sums + tile.rows * a_words + weights + places + 8
 
-    def _reads_stored(self, operand: Expr, words: int) -> bool:
+    def _stored_words(self, operand: Expr) -> int | None:
+        """Of a texel, if the operand is a tensor as it is stored."""
         _, value = apart_from_padding(operand)
-        return isinstance(value, Load) and self._product.stored_bytes(value) == words
+        return self._product.stored_bytes(value) if isinstance(value, Load) else None
 
     def cost(self, tile: RegisterTile, target: Target) -> float:
         product, texels = self._product, tile.rows * tile.columns
         words = 2 if tile.half else 4
-        load_a = estimate.load_instructions(target) + (0 if self._reads_stored(product.a, words) else _GENERAL_TEXEL)
+        load_a = estimate.load_instructions(target) + (0 if self._a_words == words else _GENERAL_TEXEL)
         load_b = estimate.load_instructions(target, uniform=tile.uniform and tile.teams >= target.subgroup)
         if tile.blocked and tile.half and product.context.storage == "buffer":
             load_b /= 2
-        if not tile.blocked and not self._reads_stored(product.b, words):
+        if not tile.blocked and self._b_words != words:
             load_b += _GENERAL_TEXEL
         multiply = 16 * texels * estimate.multiply_add_instructions(target, half=tile.half)
         step = multiply + tile.rows * load_a + 4 * tile.columns * load_b + _LOOP

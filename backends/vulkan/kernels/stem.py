@@ -71,7 +71,7 @@ class Stem(Family[StemTile]):
 
     def _blocking(self, tile: StemTile) -> Blocking:
         steps = int(self._tap_row.count) * self._taps
-        return Blocking(self._strips(tile), steps, self._channels * tile.columns, torch.float16 if tile.half else FLOAT)
+        return Blocking(self._strips(tile), steps, self._channels, tile.columns, torch.float16 if tile.half else FLOAT)
 
     def _widens_each_row(self, tile: StemTile) -> bool:
         return tile.half and int(self._tap_row.count) * self._taps * self._channels > MOST_HALF_PRODUCTS
@@ -114,11 +114,11 @@ class Stem(Family[StemTile]):
     def features(self, tile: StemTile) -> tuple[str, ...]:
         return ("Float16",) if tile.half else ()
 
-    def _weight(self, tile: StemTile, strip: Index, step: Index, position: Index) -> Expr:
+    def _weight(self, tile: StemTile, strip: Index, step: Index, channel: Index, offset: Index) -> Expr:
         loops, width = self._product.loops, 4 * tile.columns
         window = Counter.of(loops.window)
-        column = strip * width + position % width
-        point = {window.axis: step, loops.depth: position // width, loops.column: column}
+        column = strip * width + offset
+        point = {window.axis: step, loops.depth: channel, loops.column: column}
         return choose(column < loops.column.extent, substitute(bind(self._product.b, window)[0], point), 0)
 
     def emit(self, tile: StemTile) -> Alternative:

@@ -84,8 +84,7 @@ class Winograd(Family[WinogradTile]):
                     yield WinogradTile(side, half, in_teams, number, inner)
 
     def cost(self, tile: WinogradTile, target: Target) -> float:
-        form = self._form(tile.side, tile.half)
-        transforms = sum(form.transform_seconds(channels, target, tile.in_teams) for channels in form.channels)
+        transforms = self._form(tile.side, tile.half).transforms_seconds(target, tile.in_teams)
         return transforms + self._inner(tile).cost(tile.product, target)
 
     def features(self, tile: WinogradTile) -> tuple[str, ...]:
@@ -119,6 +118,7 @@ class _Transformed:
         self._context = convolution.context
         self._side = side
         self._half = half
+        self._seconds: dict[tuple[Target, bool], float] = {}
         loops = convolution.loops
         image, height, width = loops.rows
         self._grid = (image.extent, ceil_div(height.extent, side), ceil_div(width.extent, side))
@@ -195,7 +195,12 @@ class _Transformed:
         """The invocations of a team, and the teams."""
         return (self._side + 2, _TEAM_PATCHES[self._side]) if in_teams else (1, 16)
 
-    def transform_seconds(self, channel: Axis, target: Target, in_teams: bool) -> float:
+    def transforms_seconds(self, target: Target, in_teams: bool) -> float:
+        if (target, in_teams) not in self._seconds:
+            self._seconds[target, in_teams] = sum(self._transform_seconds(axis, target, in_teams) for axis in self.channels)
+        return self._seconds[target, in_teams]
+
+    def _transform_seconds(self, channel: Axis, target: Target, in_teams: bool) -> float:
         team, teams = self._workgroup(in_teams)
         image_bytes = (self._convolution.row.count * channel.extent).high * self._dtype.itemsize
         return estimate.seconds(
