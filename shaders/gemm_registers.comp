@@ -116,16 +116,21 @@ void store_texel(Tile tile, int i, int j, vec4 result) {
 }
 
 #if SLICES > 1
-shared vec4 partials[TILE_ROWS * TILE_COLUMNS * THREADS];
+#if SUMS_IN_HALF
+#define PARTIAL f16vec4
+#else
+#define PARTIAL vec4
+#endif
+shared PARTIAL partials[TILE_ROWS * TILE_COLUMNS * THREADS];
 
 // The slices add up in a fixed order, and share out the epilogue.
 void store_tile(Tile tile, int team, int slice) {
-  EACH_ROW EACH_COLUMN partials[(i * TILE_COLUMNS + j) * THREADS + int(gl_LocalInvocationID.x)] = sums[i][j];
+  EACH_ROW EACH_COLUMN partials[(i * TILE_COLUMNS + j) * THREADS + gl_LocalInvocationID.x] = PARTIAL(sums[i][j]);
   barrier();
   [[dont_unroll]] for (uint texel = uint(slice); texel < TILE_ROWS * TILE_COLUMNS && tile.exists; texel += SLICES) {
-    vec4 sum = partials[texel * THREADS + team];
+    vec4 sum = vec4(partials[texel * THREADS + team]);
     [[unroll]] for (int other = 1; other < SLICES; ++other) {
-      sum += partials[texel * THREADS + other * TEAMS + team];
+      sum += vec4(partials[texel * THREADS + other * TEAMS + team]);
     }
     store_texel(tile, int(texel / TILE_COLUMNS), int(texel % TILE_COLUMNS), sum);
   }

@@ -98,7 +98,7 @@ class Emitter:
     def __init__(self, shader: Shader, variables: dict[Axis, str], outer: Scope | None = None) -> None:
         self.shader, self.lines = shader, list[str]()
         self._variables = variables
-        self._outer = outer
+        self.outer = outer
         self._known: ChainMap[Any, Any] = ChainMap()  # what each open block has computed
         self._names = itertools.count()
 
@@ -138,8 +138,8 @@ class Emitter:
         if not value.varies:
             return self.shader.parameter(value)
         parts = []
-        if self._outer is not None and (invariant := self._outer.invariant(value)) != 0:
-            parts.append(self._outer.index(invariant))
+        if self.outer is not None and (invariant := self.outer.invariant(value)) != 0:
+            parts.append(self.outer.index(invariant))
             value -= invariant
         for atoms, factor in coefficients(value).items():
             scale = [] if factor == 1 and atoms else [self.shader.parameter(factor)]
@@ -147,8 +147,8 @@ class Emitter:
         return self.let("int", " + ".join(parts))
 
     def condition(self, value: Index) -> str:
-        if self._outer is not None and value.axes and value.axes <= self._outer.axes and not value.reads_memory:
-            return self._outer.field(self._outer.emitter.condition(value), "bool")
+        if self.outer is not None and value.axes and value.axes <= self.outer.axes and not value.reads_memory:
+            return self.outer.field(self.outer.emitter.condition(value), "bool")
         tests = [atom for atom in value.children if isinstance(atom, IsNegative)]
         if not value.varies or product(test.index for test in tests) != value:
             return f"{self.index(value)} != 0"
@@ -166,8 +166,8 @@ class Emitter:
         return self.let("bool", " && ".join(comparisons))
 
     def _atom(self, atom: Atom) -> str:
-        if self._outer is not None and self._outer.invariant(atom.index) != 0:
-            return self._outer.index(atom.index)
+        if self.outer is not None and self.outer.invariant(atom.index) != 0:
+            return self.outer.index(atom.index)
         if isinstance(atom, Axis):
             if atom not in self._variables:
                 raise InvalidGraph(f"{self.shader.file} does not supply the axis {atom}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from ..codegen.emitter import Emitter
+from ..codegen.scope import Scope
 from ..codegen.shader import Context
 from ..expr import Expr, Load, choose
 from ..index import Index, as_index
@@ -80,8 +81,11 @@ class BlockedWeights:
     blocking: Blocking
     in_pairs: bool
 
-    def read_block(self, hook: Emitter, stream: Index, step: str) -> list[str]:
-        """A block's texels as FACTORS. Its size is written out, so that the loads differ by constants."""
+    def read_block(self, hook: Emitter, stream: Index, step: str, keeper: Scope | None = None) -> list[str]:
+        """A block's texels as FACTORS. Its size is written out, so that the loads differ by constants.
+
+        A `keeper` holds an image's x for each texel, which spends registers to save an addition a load.
+        """
         accessor, block = hook.shader.accessor(self.tensor), self.blocking.block
         band = hook.index(stream // self.abreast * self.blocking.steps)
         if self.in_pairs:
@@ -91,5 +95,6 @@ class BlockedWeights:
         if accessor.layout.is_buffer:
             first = hook.let("int", f"({band} + {step}) * {block}")
             return [read_factors(hook, self.tensor, [f"{first} + {i}"]) for i in range(block)]
-        x = hook.index(stream % self.abreast * block)
-        return [read_factors(hook, self.tensor, [f"{x} + {i}", f"{band} + {step}"]) for i in range(block)]
+        left = (keeper.emitter if keeper else hook).index(stream % self.abreast * block)
+        xs = [keeper.field(f"{left} + {i}") if keeper else f"{left} + {i}" for i in range(block)]
+        return [read_factors(hook, self.tensor, [x, f"{band} + {step}"]) for x in xs]

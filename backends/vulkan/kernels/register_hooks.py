@@ -43,10 +43,6 @@ class RegisterTile:
     def teams(self) -> int:
         return self.threads // self.slices
 
-    @property
-    def shared_bytes(self) -> int:
-        return 16 * self.rows * self.columns * self.threads if self.slices > 1 else 0
-
     def workgroups(self, strips: Count, rows: Count) -> Count:
         bands = (rows + self.rows - 1) // self.rows
         if self.uniform:
@@ -65,11 +61,18 @@ class RegisterCode:
         self.tap = Counter.of(product.loops.window)
         self._row_arguments = {"batch": product.batch.axis, "row": product.row.axis, "tap": self.tap.axis}
         self._whole = new_axis(product.loops.depth.extent // 4)  # the texels of depth that have four lanes
-        depth = self._whole.extent
-        self._is_short = depth.low > 0 and depth.high <= _MOST_CHUNK_TEXELS and self.tap.count == 1
+        self._has_whole_texels_only = product.loops.depth.extent % 4 == 0
 
     def is_one_chunk(self, tile: RegisterTile) -> bool:
-        return tile.half and self._is_short and tile.slices == 1
+        return tile.half and self.tap.count == 1 and self._whole.extent.high <= _MOST_CHUNK_TEXELS * tile.slices
+
+    def sums_in_half(self, tile: RegisterTile) -> bool:
+        """Whether an invocation's sums are exact in fp16."""
+        return self.is_one_chunk(tile) and self._has_whole_texels_only
+
+    def shared_bytes(self, tile: RegisterTile) -> int:
+        texel_bytes = 8 if self.sums_in_half(tile) else 16
+        return texel_bytes * tile.rows * tile.columns * tile.threads if tile.slices > 1 else 0
 
     def _strips(self, columns: int) -> Index:
         return ceil_div(self._product.column.count, columns)
@@ -122,7 +125,8 @@ class RegisterCode:
             batch = product.batch.axis.index if self._weight_batches > 1 else 0
             streams = (self._weight_batches, self.tap.count, self._strips(tile.columns))
             stream = flatten((batch, self.tap.axis.index, strip), streams)
-            return self._blocked_weights(tile).read_block(hook, stream, step_text)
+            has_room = self.is_one_chunk(tile)  # with no sums in fp32
+            return self._blocked_weights(tile).read_block(hook, stream, step_text, hook.outer if has_room else None)
         weight, _ = bind(product.b, product.batch, self.tap)
         # A column past the end repeats the last.
         columns = [minimum(strip * tile.columns + j, product.column.count - 1) for j in range(tile.columns)]
@@ -215,6 +219,7 @@ class RegisterCode:
         shader.define(THREADS=tile.threads, TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, SLICES=tile.slices)
         shader.define(HALF=tile.half, ONE_CHUNK=self.is_one_chunk(tile), HAS_WHOLE_TEXELS=whole != 0)
         shader.define(LAST_LANES=last_lanes.high, WHOLE_STRIPS=product.column.count % tile.columns == 0)
+        shader.define(SUMS_IN_HALF=self.sums_in_half(tile))
         slice_depth = ceil_div(whole, tile.slices)
         shader.sizes(DEPTH=whole)
         shader.optional_size("SLICE_DEPTH", slice_depth, used=tile.slices > 1)
@@ -227,8 +232,8 @@ class RegisterCode:
         if last_lanes != 0:
             self._last_activation_hook(shader)
         self._weight_hooks(shader, tile)
-        if self.is_one_chunk(tile) and last_lanes == 0 and isinstance(product.node.store.value, Slot):
+        if self.sums_in_half(tile) and tile.slices == 1 and isinstance(product.node.store.value, Slot):
             shader.accessor(product.node.output).saturates = False  # the sums are fp16 already
         product.store_hook(shader)
         workgroups = self.workgroups(tile)
-        return Dispatch(shader, workgroups, tile.threads, shared_bytes=tile.shared_bytes, flops=product.flops)
+        return Dispatch(shader, workgroups, tile.threads, shared_bytes=self.shared_bytes(tile), flops=product.flops)
