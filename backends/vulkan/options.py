@@ -6,11 +6,14 @@ import dataclasses
 import difflib
 import enum
 import json
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from .targets import TARGETS, Target
+from .tuning_results import Verdict, read_results, verdicts
 
 STORAGES = ("buffer", "texture_2d", "texture_3d")
 PACKINGS = ("width_packed", "height_packed", "channels_packed")
@@ -83,6 +86,17 @@ def _target_names(name: str, value: Any) -> tuple[str, ...]:
     return names
 
 
+def _verdicts(name: str, value: Any) -> tuple[Verdict, ...]:
+    """Reads the files at once, so that the program holds their verdicts and none of their paths."""
+    items = value if isinstance(value, (tuple, list)) else [value]
+    if all(isinstance(item, (str, os.PathLike)) for item in items):
+        return verdicts(device for path in items for device in read_results(Path(path)))
+    try:  # as `to_bytes` spells them
+        return tuple(Verdict(target, problem, winner, tuple(rejected)) for target, problem, winner, rejected in items)
+    except (TypeError, ValueError):
+        raise TypeError(f"option {name!r} takes a path or a list of paths, not {value!r}") from None
+
+
 def _option(default: Any, parse: Callable[[str, Any], Any], text: str) -> Any:
     return field(default=default, metadata={"parse": parse, "help": text})
 
@@ -91,7 +105,6 @@ def _option(default: Any, parse: Callable[[str, Any], Any], text: str) -> Any:
 class Options:
     force_fp16: bool = _option(False, _flag, "store weights and activations in fp16; sums accumulate in fp32")
     fp32_modules: tuple[str, ...] = _option((), _texts, "paths of modules that force_fp16 leaves in fp32")
-    targets: tuple[str, ...] = _option((), _target_names, "the GPU families to include kernels for (default: all)")
     storage_type_override: str | None = _option(
         None, _choice(STORAGES), "buffer, texture_2d or texture_3d: use this storage wherever a tensor fits it"
     )
@@ -119,6 +132,10 @@ class Options:
     require_dynamic_shapes: bool = _option(False, _flag, "accepted; every operator takes dynamic shapes")
     alias_buffer_mutations: bool = _option(False, _flag, "accepted; mutated buffers are always updated in place")
     skip_tag_memory_metadata: bool = _option(False, _flag, "accepted; without effect")
+    targets: tuple[str, ...] = _option((), _target_names, "the GPU families to include kernels for (default: all)")
+    tuning_results: tuple[Verdict, ...] = _option(
+        (), _verdicts, "files that `tune` wrote for an exported program: build their winners in"
+    )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> Options:

@@ -19,6 +19,7 @@ from ..ir import Map, Origin, Tensor
 from ..layout import Layout, padded_layout
 from ..options import Options
 from ..targets import TARGETS, Target
+from ..tuning import NodeTuning
 from .accessors import Accessor
 from .emitter import Emitter
 from .scope import Scope
@@ -39,6 +40,7 @@ class Context:
     derivations: dict[Tensor, Map] = field(default_factory=dict)  # how each derived constant is computed at load
     faults: list[str] = field(default_factory=list)
     status: Tensor = field(default_factory=lambda: Tensor("status", (), torch.int32))
+    tuning: NodeTuning | None = None  # of the node at hand
 
     def __post_init__(self) -> None:
         self.layouts[self.status] = Layout("buffer", (), torch.int32)

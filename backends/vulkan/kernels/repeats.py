@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 from ..codegen.shader import Context
-from ..expr import Load
-from ..index import Axis
+from ..expr import Const, Load
+from ..index import Axis, Symbol
 from ..ir import Map, Node, Origin, Tensor
 from ..term import Term, replace
+from ..tuning import NodeTuning, Tuning
 from . import alternatives
 from .base import Alternative
 
@@ -18,6 +20,7 @@ from .base import Alternative
 class RepeatedKernels:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._tuning = Tuning(context.options.tuning_results, context.targets)
         self._known: dict[Hashable, tuple[list[Tensor], list[Alternative]]] = {}
 
     def alternatives(self, node: Node) -> list[Alternative]:
@@ -25,6 +28,8 @@ class RepeatedKernels:
         if form.key in self._known:
             tensors, choices = self._known[form.key]
             return self._moved(choices, dict(zip(tensors, form.tensors, strict=True)))
+        if self._tuning:
+            self._context.tuning = NodeTuning(self._tuning, signature(node, self._context), _description(node))
         choices = alternatives(node, self._context)
         # A fault's code stands for a message that names the node.
         if not any(self._context.status in d.shader.accessors for choice in choices for d in choice.dispatches):
@@ -92,3 +97,33 @@ class _Form:
             fields = [getattr(value, field.name) for field in dataclasses.fields(value)]
             return type(value).__qualname__, self._contents([value.axes, *fields] if isinstance(value, Map) else fields)
         return repr(value)  # tells 1 from 1.0 and True, and 0.0 from -0.0
+
+
+class _LastingForm(_Form):
+    """Without what another export of the model may change: the names of sizes, and numbers folded from weights."""
+
+    def _describe(self, value: Any) -> Hashable:
+        return (Const, repr(value.kind)) if isinstance(value, Const) else super()._describe(value)
+
+    def _contents(self, value: Any) -> Hashable:
+        if isinstance(value, Tensor):
+            return self._contents([value.shape, value.dtype, value.is_constant, self._context.layouts.get(value)])
+        if isinstance(value, Symbol):
+            return Symbol, value.interval
+        return float if isinstance(value, float) else super()._contents(value)
+
+
+def signature(node: Node, context: Context) -> str:
+    """Equal for the nodes that one measurement serves, in any process, whatever their weights and names are."""
+
+    def spelled(part: Any) -> Any:
+        if isinstance(part, tuple):
+            return [*map(spelled, part)]
+        return part.__name__ if isinstance(part, type) else part
+
+    return hashlib.sha256(repr(spelled(_LastingForm(node, context).key)).encode()).hexdigest()
+
+
+def _description(node: Node) -> str:
+    operators = (name.split(".")[1] if "." in name else name for name in node.origin.operators)
+    return f"{node.origin.module or node.origin.name}: {' + '.join(operators)} to {list(node.output.shape)}"

@@ -1,7 +1,8 @@
-"""Picks each target's kernel: the cheapest of the configurations that the families offer it."""
+"""Picks each target's kernel: the cheapest of the configurations that the families offer it, or a tuning's winner."""
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -9,13 +10,17 @@ from typing import Any, Generic, TypeVar
 
 from ..codegen.shader import Context
 from ..targets import FLOOR, TARGETS, Target
+from ..tuning import Search, Tuning
 from .base import Alternative
 
 Configuration = TypeVar("Configuration", bound=Hashable)
 
 
 class Family(ABC, Generic[Configuration]):
-    """One way to compute one node. A configuration is a frozen dataclass, whose `str` is its name in the file."""
+    """One way to compute one node.
+
+    A configuration is a frozen dataclass. Its `str`, which has no comma, names it in the file and in tuning results.
+    """
 
     @abstractmethod
     def configurations(self, target: Target) -> Iterable[Configuration]:
@@ -42,14 +47,45 @@ def ranked(families: Sequence[Family[Any]], target: Target) -> list[Choice]:
     return sorted(choices, key=lambda choice: choice[0].cost(choice[1], target))
 
 
-def _picks(families: Sequence[Family[Any]], target: Target) -> list[Choice]:
-    """The cheapest, and then the cheapest for a device that lacks a feature of those before."""
+def _named(families: Sequence[Family[Any]], choice: Choice) -> str:
+    """As a candidate in tuning results. Families of one class are numbered."""
+    family, configuration = choice
+    number = [other for other in families if type(other) is type(family)].index(family)
+    return f"{type(family).__name__.lstrip('_')}{number + 1 if number else ''}/{configuration}"
+
+
+def _features(choice: Choice) -> tuple[str, ...]:
+    family, configuration = choice
+    return family.features(configuration)
+
+
+def _picks(choices: Iterable[Choice]) -> list[Choice]:
+    """The first, and then the first for a device that lacks a feature of those before."""
     picks: list[Choice] = []
-    for family, configuration in ranked(families, target):
-        needed = set(family.features(configuration))
-        if not any(needed.issuperset(earlier.features(taken)) for earlier, taken in picks):
-            picks.append((family, configuration))
+    for choice in choices:
+        if not any(set(_features(choice)).issuperset(_features(earlier)) for earlier in picks):
+            picks.append(choice)
     return picks
+
+
+def _tuned(families: Sequence[Family[Any]], target: Target, tuning: Tuning, problem: str) -> list[Choice]:
+    """`ranked`, with the winner first and without those that a device was found to get wrong."""
+    choices = ranked(families, target)
+    verdict = tuning.verdicts.get((target.name, problem))
+    if verdict is None:
+        if target.name in tuning.tuned_targets:
+            warnings.warn(
+                f"the tuning results for {target.name} lack some of this model's problems, which keep their default "
+                "kernels; tune this model, with these export options",
+                stacklevel=1,
+            )
+        return choices
+    choices = [choice for choice in choices if _named(families, choice) not in verdict.rejected]
+    for winner in choices:
+        if _named(families, winner) == verdict.winner:
+            # One that needs other features could be placed ahead of the winner.
+            return [winner, *(choice for choice in choices if set(_features(choice)) < set(_features(winner)))]
+    return choices
 
 
 def _emit(choice: Choice, suits: tuple[Target, ...]) -> Alternative:
@@ -58,16 +94,42 @@ def _emit(choice: Choice, suits: tuple[Target, ...]) -> Alternative:
     return replace(alternative, configuration=str(configuration), features=family.features(configuration), suits=suits)
 
 
+def _with_candidates(
+    picks: dict[Choice, Alternative],
+    families: Sequence[Family[Any]],
+    target: Target,
+    search: Search,
+    *,
+    problem: str,
+    description: str,
+) -> list[Alternative]:
+    """Adds the candidates that a search asks for, which run only when preferred, and labels all for it."""
+    offered = {_named(families, choice): choice for choice in ranked(families, target)}
+    wanted = search.choose(problem, description, {name: _features(choice) for name, choice in offered.items()})
+    added = {offered[name]: _emit(offered[name], ()) for name in wanted if offered[name] not in picks}
+    return [
+        replace(alternative, configuration=search.label(problem, _named(families, choice), alternative.name))
+        for choice, alternative in (added | picks).items()
+    ]
+
+
 def cheapest(families: Sequence[Family[Any]], context: Context, *, with_floor: bool = True) -> list[Alternative]:
     """An alternative for each pick of the plan's targets. With `with_floor`, the floor's comes last and suits all."""
+    node = context.tuning
+    problem = node.next_problem(" ".join(type(family).__name__ for family in families)) if node else ""
     suited: dict[Choice, tuple[Target, ...]] = {}
     for target in context.targets:
-        for choice in _picks(families, target) if target is not FLOOR else ():
-            suited[choice] = (*suited.get(choice, ()), target)
+        if target is not FLOOR:
+            for choice in _picks(_tuned(families, target, node.tuning, problem) if node else ranked(families, target)):
+                suited[choice] = (*suited.get(choice, ()), target)
     if with_floor:
-        (last,) = _picks(families, FLOOR)
+        (last,) = _picks(ranked(families, FLOOR))
         suited.pop(last, None)
         suited[last] = TARGETS
     # A device takes the first that it can run, so those that need more go first.
-    order = sorted(suited, key=lambda choice: -len(choice[0].features(choice[1])))
-    return [_emit(choice, suited[choice]) for choice in order]
+    order = sorted(suited, key=lambda choice: -len(_features(choice)))
+    picks = {choice: _emit(choice, suited[choice]) for choice in order}
+    for target in context.targets:
+        if node and (search := node.tuning.search) and search.target == target.name:
+            return _with_candidates(picks, families, target, search, problem=problem, description=node.description)
+    return list(picks.values())

@@ -23,9 +23,9 @@ def tolerance(text: str) -> float:
     return float(text)
 
 
-def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+def add_model(parser: argparse.ArgumentParser, optional: bool = False, kind: str = "a .pte file") -> None:
     """What to run, and on what data."""
-    parser.add_argument("model", type=Path, nargs="?" if optional else None, help="a .pte file")
+    parser.add_argument("model", type=Path, nargs="?" if optional else None, help=kind)
     parser.add_argument(
         "inputs",
         type=Path,

@@ -45,12 +45,12 @@ def _partition(program: Json) -> Json:
 
 
 def _plan(program: Json, plan: Json) -> Json:
-    memory = dict.fromkeys(("scratch", "constant", "state"), 0)
+    memory = dict.fromkeys(("scratch", "constant", "state", "derived"), 0)
     for buffer in plan["buffers"]:
         memory[buffer["lifetime"].lower()] += buffer["size"]
     for image in plan["images"]:
         texels = image["width"] * image["height"] * image["depth"]
-        memory["constant" if image.get("data") else "scratch"] += texels * TEXEL_BYTES[image["format"]]
+        memory[_image_lifetime(image)] += texels * TEXEL_BYTES[image["format"]]
 
     steps: list[Json] = [
         _step(program, step) | {"reads_from": sources}
@@ -62,6 +62,7 @@ def _plan(program: Json, plan: Json) -> Json:
     return {
         "name": plan["name"],
         "suits": flags(plan.get("suits")),
+        "targets": _targets(program, plan),
         "memory": memory,
         "dispatches": sum(len(step["alternatives"][-1]["shaders"]) for step in steps),
         "required_features": sorted(required),
@@ -70,6 +71,17 @@ def _plan(program: Json, plan: Json) -> Json:
         "tensors": tensors,
         "peak_live_bytes": _peak_live_bytes(tensors),
     }
+
+
+def _targets(program: Json, table: Json) -> list[str]:
+    """Those that a plan or an alternative suits. A version-1 file has none."""
+    return [name for bit, name in enumerate(program.get("targets") or []) if table.get("targets", 0) >> bit & 1]
+
+
+def _image_lifetime(image: Json) -> str:
+    if image.get("derived_key"):
+        return "derived"
+    return "constant" if image.get("data") else "scratch"
 
 
 def _peak_live_bytes(tensors: list[Json]) -> int:
@@ -90,6 +102,8 @@ def _step(program: Json, step: Json) -> Json:
             "name": entry["name"],
             "features": flags(entry.get("features")),
             "suits": flags(entry.get("suits")),
+            "targets": _targets(program, entry),
+            "configuration": entry.get("configuration") or "",
             "guarded": entry.get("guard", -1) >= 0,
             "shaders": [program["shaders"][pipeline["shader"]]["name"] for pipeline in pipelines],
         }
@@ -107,7 +121,7 @@ def _step(program: Json, step: Json) -> Json:
 def _tensor(plan: Json, tensor: Json) -> Json:
     index = tensor.get("resource", 0)
     if tensor.get("in_image"):
-        resource, lifetime = f"image {index}", "constant" if plan["images"][index].get("data") else "scratch"
+        resource, lifetime = f"image {index}", _image_lifetime(plan["images"][index])
     else:
         resource, lifetime = f"buffer {index}", plan["buffers"][index]["lifetime"].lower()
     texts = {key: tensor.get(key) or "" for key in ("name", "shape", "representation")}

@@ -64,6 +64,7 @@ def describe(device: dict[str, Any]) -> str:
     low, high = device["min_subgroup_size"], device["max_subgroup_size"]
     facts = {
         "kind": f"{device['type']}, planned as {device['device_class']}",
+        "target": device["target"] + (f", {device['cores']} cores" if device["cores"] else ""),
         "identity": f"vendor {device['vendor_id']:#06x}, device {device['device_id']:#06x}",
         "driver": f"{driver_version(device['vendor_id'], device['driver_version'])} "
         f"({device['driver_version']:#x}), Vulkan {device['api_version']}",

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from executorch.exir import to_edge_transform_and_lower
+from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lower
 
 from executorch_vulkan import VulkanPartitioner
 from executorch_vulkan.backend.options import Options
+from executorch_vulkan.backend.tuning_results import Verdict
 from executorch_vulkan.cli.errors import CommandError, UsageError
 from executorch_vulkan.cli.files import check_writable, writing
 from executorch_vulkan.cli.output import Outcome, byte_size
@@ -30,7 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--require-whole", action="store_true", help="fail, and write nothing, if any operator stays on the CPU"
     )
-    group = parser.add_argument_group("partitioner options")
+    add_partitioner_arguments(parser, "partitioner options")
+
+
+def add_partitioner_arguments(parser: argparse.ArgumentParser, title: str) -> None:
+    group = parser.add_argument_group(title)
     hints = typing.get_type_hints(Options)
     for option in dataclasses.fields(Options):
         description = option.metadata["help"].replace("%", "%%")
@@ -46,6 +51,8 @@ def _flag(name: str) -> str:
 def _argument_form(hint: Any, default: Any) -> dict[str, Any]:
     if hint is bool:
         return {"action": argparse.BooleanOptionalAction if default else "store_true", "default": None}
+    if hint is Verdict:
+        return {"type": Path, "metavar": "FILE"}
     if type(None) in typing.get_args(hint):
         hint = typing.get_args(hint)[0]
     if typing.get_origin(hint) is tuple:
@@ -59,33 +66,14 @@ def execute(arguments: argparse.Namespace) -> Outcome:
     check_writable(output)
     if output.resolve() == arguments.model.resolve():
         raise UsageError(f"the output would overwrite {arguments.model}; name another with --output")
-    given = {option.name: getattr(arguments, option.name) for option in dataclasses.fields(Options)}
-    try:
-        partitioner = VulkanPartitioner(
-            {name: value for name, value in given.items() if value is not None},
-            **{name: getattr(arguments, name) for name in _FILTERS},
-        )
-    except (TypeError, ValueError) as error:
-        raise UsageError(str(error)) from error
-
-    exported = _load(arguments.model)
-    try:
-        program = to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch()
-    except Exception as error:
-        raise CommandError(f"lowering failed: {type(error).__name__}: {error}") from error
-
+    partitioner = make_partitioner(arguments)
+    program = lower(arguments.model, partitioner)
     (plan,) = program.executorch_program.execution_plan
     cpu_operators = sorted({operator.name for operator in plan.operators})
     if arguments.require_whole and cpu_operators:
         raise CommandError(f"these operators stay on the CPU: {', '.join(cpu_operators)}\n{partitioner.report}")
 
-    with writing(output):
-        with output.open("wb") as file:
-            program.write_to_file(file)
-        program.write_tensor_data_to_file(str(output.parent))
-    # ExecuTorch has no public way to ask which .ptd files it wrote.
-    data_files = [output.parent / f"{tag.removesuffix('.ptd')}.ptd" for tag in program._tensor_data or {}]
-
+    data_files = write_program(program, output)
     written = [f"wrote {path} ({byte_size(path.stat().st_size)})" for path in (output, *data_files)]
     data = {
         "output": str(output),
@@ -96,6 +84,40 @@ def execute(arguments: argparse.Namespace) -> Outcome:
         "notes": partitioner.report.notes,
     }
     return Outcome(data, "\n".join([str(partitioner.report), *written]))
+
+
+def given_partitioner_flags(arguments: argparse.Namespace) -> list[str]:
+    names = [*(option.name for option in dataclasses.fields(Options)), *_FILTERS]
+    return [_flag(name) for name in names if getattr(arguments, name) is not None]
+
+
+def make_partitioner(arguments: argparse.Namespace) -> VulkanPartitioner:
+    given = {option.name: getattr(arguments, option.name) for option in dataclasses.fields(Options)}
+    try:
+        return VulkanPartitioner(
+            {name: value for name, value in given.items() if value is not None},
+            **{name: getattr(arguments, name) for name in _FILTERS},
+        )
+    except (TypeError, ValueError) as error:
+        raise UsageError(str(error)) from error
+
+
+def lower(model: Path, partitioner: VulkanPartitioner) -> ExecutorchProgramManager:
+    exported = _load(model)
+    try:
+        return to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch()
+    except Exception as error:
+        raise CommandError(f"lowering failed: {type(error).__name__}: {error}") from error
+
+
+def write_program(program: ExecutorchProgramManager, output: Path) -> list[Path]:
+    """Returns the .ptd files that it wrote beside `output`."""
+    with writing(output):
+        with output.open("wb") as file:
+            program.write_to_file(file)
+        program.write_tensor_data_to_file(str(output.parent))
+    # ExecuTorch has no public way to ask which .ptd files it wrote.
+    return [output.parent / f"{tag.removesuffix('.ptd')}.ptd" for tag in program._tensor_data or {}]
 
 
 def _load(path: Path) -> torch.export.ExportedProgram:

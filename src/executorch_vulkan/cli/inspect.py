@@ -49,9 +49,16 @@ def _method_lines(method: Json, with_tensors: bool) -> Iterator[str]:
             yield from _plan_lines(plan, with_tensors)
 
 
+def _alternative_title(alternative: Json, plan: Json) -> str:
+    """As `prefer` takes it, with its targets unless they are all of the plan's."""
+    title = "/".join(filter(None, (alternative["name"], alternative["configuration"])))
+    targets = [target for target in alternative["targets"] if target in plan["targets"]]
+    return title if targets == plan["targets"] else f"{title} ({' '.join(targets) or 'on request'})"
+
+
 def _plan_lines(plan: Json, with_tensors: bool) -> Iterator[str]:
     yield f"\nplan {plan['name']}: {counted(len(plan['steps']), 'step')}, {counted(plan['dispatches'], 'dispatch')}"
-    yield f"  suits: {', '.join(plan['suits']) or 'only when no other plan fits'}"
+    yield f"  suits: {', '.join(plan['targets'] or plan['suits']) or 'only when no other plan fits'}"
     yield "  memory: " + ", ".join(f"{byte_size(size)} {lifetime}" for lifetime, size in plan["memory"].items())
     yield f"  required features: {', '.join(plan['required_features']) or 'none'}"
     yield f"  features used where present: {', '.join(plan['optional_features']) or 'none'}"
@@ -66,7 +73,7 @@ def _plan_lines(plan: Json, with_tensors: bool) -> Iterator[str]:
                 index,
                 step["module"],
                 step_title(step),
-                ", ".join(alternative["name"] for alternative in step["alternatives"]),
+                ", ".join(_alternative_title(alternative, plan) for alternative in step["alternatives"]),
             )
             for index, step in enumerate(plan["steps"])
         ),

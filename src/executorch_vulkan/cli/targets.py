@@ -108,10 +108,11 @@ class Android:
             files = Path(folder, "results")
             self._phone.pull(f"{self._folder}/results", files)
             if not (files / "report.json").exists():
-                raise CommandError(
+                raise runner.RunnerError(
                     f"the runner exited with status {process.returncode} on {self._phone.serial}: "
                     f"{(process.stderr or process.stdout).strip()}\n"
-                    "It must be built for Android. After a crash, see `adb logcat`."
+                    "It must be built for Android. After a crash, see `adb logcat`.",
+                    {},
                 )
             report = json.loads((files / "report.json").read_text(errors="replace"))
             if report["error"]:

@@ -1,20 +1,28 @@
-"""`tune`: the runner times every plan and alternative, checks its outputs, and writes the winners to a file."""
+"""`tune`: for a .pte, the runner times every plan and alternative, checks its outputs, and writes the winners."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
+from executorch_vulkan.cli import export
 from executorch_vulkan.cli.arguments import add_device, add_model, positive, tolerance
 from executorch_vulkan.cli.errors import UsageError
 from executorch_vulkan.cli.files import check_writable
 from executorch_vulkan.cli.jobs import make_job
 from executorch_vulkan.cli.output import Outcome, counted, table
 from executorch_vulkan.cli.targets import open_target
+from executorch_vulkan.cli.tune_exported import DEFAULT_LIMIT, tune_exported
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser)
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: the model's name with .tuning")
+    add_model(parser, kind="a .pte file, or a .pt2 file written by torch.export.save that you trust")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="default: the model's name with .tuning, or for a .pt2 with .tuning.json",
+    )
     parser.add_argument("--repeat", type=positive, default=7, metavar="N", help="calls a trial (default: %(default)s)")
     parser.add_argument(
         "--tolerance",
@@ -24,13 +32,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="reject a kernel that moves the outputs by more than this relative L2 error (default: %(default)s)",
     )
     add_device(parser)
+    group = parser.add_argument_group("the search of a .pt2")
+    group.add_argument(
+        "--limit",
+        type=positive,
+        metavar="N",
+        help=f"configurations to try for each problem, the cheapest by estimate first (default: {DEFAULT_LIMIT})",
+    )
+    group.add_argument("--restart", action="store_true", help="measure again what the output holds for this device")
+    export.add_partitioner_arguments(parser, "for a .pt2, the options that it will be exported with")
 
 
 def execute(arguments: argparse.Namespace) -> Outcome:
-    output: Path = arguments.output or arguments.model.with_suffix(".tuning")
+    is_exported = _is_exported(arguments.model)
+    output: Path = arguments.output or arguments.model.with_suffix(".tuning.json" if is_exported else ".tuning")
     check_writable(output)
     if output.resolve() == arguments.model.resolve():
         raise UsageError(f"the output would overwrite {arguments.model}; name another with --output")
+    if is_exported:
+        return tune_exported(arguments, output)
+    if (
+        flags := export.given_partitioner_flags(arguments)
+        + ["--limit"] * bool(arguments.limit)
+        + ["--restart"] * arguments.restart
+    ):
+        raise UsageError(f"{flags[0]} is for an exported program (.pt2), which {arguments.model} is not")
     job = make_job(arguments)
     with open_target(arguments) as target:
         tuning = target.tune(job, output, arguments.repeat, arguments.tolerance)
@@ -42,6 +68,14 @@ def execute(arguments: argparse.Namespace) -> Outcome:
         f"wrote {output}; pass it as --tuning, or as the runtime option tuning_file",
     ]
     return Outcome(tuning, "\n".join(lines))
+
+
+def _is_exported(model: Path) -> bool:
+    try:
+        with model.open("rb") as file:
+            return file.read(4) == b"PK\x03\x04"
+    except OSError as error:
+        raise UsageError(f"cannot read {model}: {error.strerror}") from error
 
 
 def _row(trial: dict[str, Any]) -> tuple[str, ...]:

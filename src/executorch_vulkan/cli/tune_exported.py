@@ -1,0 +1,101 @@
+"""`tune` for an exported program: results that a later export builds in."""
+
+import argparse
+import dataclasses
+import itertools
+import tempfile
+from pathlib import Path
+
+from executorch_vulkan import runtime
+from executorch_vulkan.backend.targets import FLOOR
+from executorch_vulkan.backend.tuning_results import DeviceResults, read_results, write_results
+from executorch_vulkan.cli import export
+from executorch_vulkan.cli.devices import driver_version
+from executorch_vulkan.cli.errors import CommandError, UsageError
+from executorch_vulkan.cli.files import writing
+from executorch_vulkan.cli.jobs import make_job
+from executorch_vulkan.cli.output import Outcome, counted, table
+from executorch_vulkan.cli.search import Comparison, Searcher, Settings
+from executorch_vulkan.cli.targets import Job, open_target
+
+DEFAULT_LIMIT = 16
+
+
+def tune_exported(arguments: argparse.Namespace, output: Path) -> Outcome:
+    if arguments.tuning_results:
+        raise UsageError("--tuning-results is for `export`; `tune` extends the results that --output names")
+    if arguments.data:
+        raise UsageError("--data is for a .pte; an exported program holds its weights")
+    included = [target.name for target in export.make_partitioner(arguments).options.chosen_targets]
+    try:
+        stored = read_results(output) if output.exists() else []
+    except ValueError as error:
+        raise UsageError(f"{error}. Delete the file, or name another with --output") from error
+
+    with open_target(arguments) as target, tempfile.TemporaryDirectory(prefix="executorch-vulkan-") as folder:
+        device = next(device for device in target.devices() if device.selected)
+        _check_tunable(device, included)
+        results = _results_for(device, [] if arguments.restart else stored)
+        others = [entry for entry in stored if (entry.device, entry.target) != (results.device, results.target)]
+        numbers = itertools.count()
+
+        def export_page() -> Job:
+            model = Path(folder, f"page{next(numbers)}.pte")
+            data = export.write_program(export.lower(arguments.model, export.make_partitioner(arguments)), model)
+            return make_job(argparse.Namespace(**{**vars(arguments), "model": model, "data": data}))
+
+        def save() -> None:
+            with writing(output):
+                write_results(output, [*others, results])
+
+        settings = Settings(arguments.limit or DEFAULT_LIMIT, arguments.repeat, arguments.tolerance)
+        searcher = Searcher(
+            export=export_page, save=save, target=target, device=device, results=results, settings=settings
+        )
+        return _outcome(searcher.search(), results, settings, output)
+
+
+def _check_tunable(device: runtime.Device, included: list[str]) -> None:
+    if not device.timestamps:
+        raise CommandError(f"{device.name} has no timestamps to time kernels with; a .pte's plans can still be tuned")
+    if device.target == FLOOR.name:
+        raise UsageError("the floor's kernels are every device's last resort, and are not tuned")
+    if device.target not in included:
+        raise UsageError(f"--targets leaves out {device.target}, the target of {device.name}")
+
+
+def _results_for(device: runtime.Device, stored: list[DeviceResults]) -> DeviceResults:
+    name = f"{device.name}, driver {driver_version(device.vendor_id, device.driver_version)}"
+    earlier = (entry for entry in stored if (entry.device, entry.target) == (name, device.target))
+    return next(earlier, DeviceResults(name, device.target))
+
+
+def _outcome(comparisons: list[Comparison], results: DeviceResults, settings: Settings, output: Path) -> Outcome:
+    rows = []
+    problems = []
+    for comparison in comparisons:
+        trials = results.problems[comparison.problem].trials
+        rejected = {name: trial.rejected for name, trial in trials.items() if trial.rejected}
+        problems.append(dataclasses.asdict(comparison) | {"tried": len(trials), "rejected": rejected})
+        times = f"{comparison.default_us:.1f}", f"{comparison.winner_us:.1f}"
+        winner = "(the default)" if comparison.winner == comparison.default else comparison.winner
+        rows.append((comparison.description, comparison.steps, len(trials), len(rejected), *times, winner))
+    default_ms = sum(comparison.default_us for comparison in comparisons) / 1e3
+    tuned_ms = sum(comparison.winner_us for comparison in comparisons) / 1e3
+    data = {
+        "file": str(output),
+        "device": results.device,
+        "target": results.target,
+        "limit": settings.limit,
+        "default_ms": default_ms,
+        "tuned_ms": tuned_ms,
+        "problems": problems,
+    }
+    lines = [
+        table(("problem", ">steps", ">tried", ">rejected", ">default us", ">tuned us", "winner"), rows),
+        f"\n{counted(len(rows), 'problem')} for {results.target} on {results.device}, "
+        f"up to {counted(settings.limit, 'configuration')} each (--limit)",
+        f"their steps take {default_ms:.3f} ms by default, and {tuned_ms:.3f} ms tuned",
+        f"wrote {output}; pass it to `export` as --tuning-results, or to the partitioner as tuning_results",
+    ]
+    return Outcome(data, "\n".join(lines))
