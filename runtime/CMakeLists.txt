@@ -38,7 +38,7 @@ function(add_objects name)
   target_compile_options(${name} PRIVATE -fno-exceptions -fno-rtti)
   # Most of each file's time goes to the same headers. Tools that read compile commands need the files apart.
   if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 18)
+    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 19)
   endif()
 endfunction()
 
@@ -74,6 +74,7 @@ add_objects(
   gpu/api.cpp
   gpu/commands.cpp
   gpu/device.cpp
+  gpu/fork.cpp
   gpu/instance.cpp
   gpu/memory.cpp
   gpu/physical_device.cpp

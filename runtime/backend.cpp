@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "executor/executor.h"
+#include "gpu/fork.h"
 
 namespace executorch_vulkan {
 namespace {
@@ -80,6 +81,7 @@ class VulkanAotBackend final : public et::BackendInterface {
 
   Result<et::DelegateHandle*> init(et::BackendInitContext& context, FreeableBuffer* processed,
                                    ArrayRef<et::CompileSpec> /*compile_specs*/) const override {
+    RETURN_IF_ERROR(refuse_if_forked());
     abandoned_.collect();
     Options options;
     RETURN_IF_ERROR(process_options(options));
@@ -95,11 +97,13 @@ class VulkanAotBackend final : public et::BackendInterface {
   }
 
   Error execute(et::BackendExecutionContext& context, et::DelegateHandle* handle, Arguments arguments) const override {
+    RETURN_IF_ERROR(refuse_if_forked());
     return static_cast<Executor*>(handle)->execute(arguments, context.event_tracer());
   }
 
   void destroy(et::DelegateHandle* handle) const override {
-    if (handle != nullptr) abandoned_.dispose(std::unique_ptr<Executor>(static_cast<Executor*>(handle)));
+    if (handle != nullptr && !is_forked())
+      abandoned_.dispose(std::unique_ptr<Executor>(static_cast<Executor*>(handle)));
   }
 
   Error set_option(et::BackendOptionContext& /*context*/, const Span<BackendOption>& options) override {

@@ -76,6 +76,7 @@ struct DeviceInfo {
   bool unified_memory = false;  // the host can map device memory, and reads it through its cache
   bool uploads_images = true;
   bool suballocates_images = true;
+  bool times_within_submission = true;
 
   // Set by adapt_device().
   Target target = Target::Floor;

@@ -30,6 +30,9 @@ constexpr Quirk kQuirks[] = {
     {"adreno_image_upload_reads_zero",
      [](const DeviceInfo& d) { return is_adreno(d) && d.api < api_version(1, 1, 87); },
      [](DeviceInfo& d) { d.uploads_images = false; }},
+    {"adreno_float_controls",
+     [](const DeviceInfo& d) { return is_adreno(d) && d.driver != Driver::Turnip && d.has(Feature::PreserveNanInf); },
+     [](DeviceInfo& d) { d.features &= ~Feature::PreserveNanInf; }},
     {"turnip_full_subgroups_crash", [](const DeviceInfo& d) { return d.driver == Driver::Turnip; },
      [](DeviceInfo& d) { d.min_subgroup_size = d.max_subgroup_size = 0; }},
     {"powervr_subgroup_reductions", [](const DeviceInfo& d) { return d.vendor_id == vendor::kImagination; },
@@ -42,6 +45,9 @@ constexpr Quirk kQuirks[] = {
      [](DeviceInfo& d) { d.features &= ~Feature::PreserveNanInf; }},
     {"moltenvk_image_offsets", [](const DeviceInfo& d) { return d.driver == Driver::MoltenVk; },
      [](DeviceInfo& d) { d.suballocates_images = false; }},
+    {"moltenvk_apple_timestamps",
+     [](const DeviceInfo& d) { return d.driver == Driver::MoltenVk && d.vendor_id == vendor::kApple; },
+     [](DeviceInfo& d) { d.times_within_submission = false; }},
 };
 
 }  // namespace

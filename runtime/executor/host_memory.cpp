@@ -6,6 +6,8 @@
 #include <map>
 #include <mutex>
 
+#include "gpu/fork.h"
+
 namespace executorch_vulkan {
 namespace {
 
@@ -35,6 +37,7 @@ void* allocate_host_memory(size_t bytes) {
 }
 
 void free_host_memory(void* memory) {
+  if (is_forked()) return;
   const std::lock_guard lock(host_buffers().mutex);
   host_buffers().buffers.erase(reinterpret_cast<uintptr_t>(memory));
 }

@@ -64,7 +64,11 @@ Error Recorder::record_launch(uint32_t index) {
   // Timed dispatches must not overlap.
   if (is_hazard || (timestamps_ != nullptr && index > 0)) commands_.barrier(kShaders, kShaders);
 
-  if (timestamps_ != nullptr) timestamps_->mark_start(commands_, index);
+  if (timestamps_ != nullptr) {
+    timestamps_->mark_start(commands_, index);
+    // Where a timestamp is taken only as its submission ends, the one before a dispatch must be in an earlier one.
+    if (!plan_.info.times_within_submission) RETURN_IF_ERROR(start_next_submission());
+  }
   if (work > plan_.work_budget && plan_.pipelines[dispatch.pipeline()].can_split) {
     RETURN_IF_ERROR(record_in_parts(launch, work));
   } else {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/statistics.h"
+#include "gpu/fork.h"
 
 namespace executorch_vulkan {
 namespace {
@@ -34,6 +35,7 @@ Error open_instance(const Options& options, OpenInstance*& found) {
   }
   OpenInstance open{key, std::make_shared<Instance>(), {}, {}, {}};
   RETURN_IF_ERROR(open.instance->create(options));
+  note_vulkan_is_open();
   RETURN_IF_ERROR(list_physical_devices(*open.instance, open.physical));
   if (open.physical.empty()) {
     return fail(Error::NotFound, "no Vulkan 1.1 device was found: install your GPU's driver, or Mesa's lavapipe");
@@ -47,6 +49,7 @@ Error open_instance(const Options& options, OpenInstance*& found) {
 }  // namespace
 
 Error Device::acquire(const Options& options, std::shared_ptr<Device>& device) {
+  RETURN_IF_ERROR(refuse_if_forked());
   const std::lock_guard lock(registry().mutex);
   OpenInstance* open = nullptr;
   RETURN_IF_ERROR(open_instance(options, open));

@@ -14,9 +14,10 @@ struct Request {
   VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup;
 };
 
-Error create_module(Device& device, const format::Shader& shader, Owned<VkShaderModule>& module) {
+Error create_module(Device& device, const format::Shader& shader, bool has_float_controls,
+                    Owned<VkShaderModule>& module) {
   auto info = make<VkShaderModuleCreateInfo>(VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO);
-  const std::vector<uint32_t> words = device.enabled(format::Feature::PreserveNanInf)
+  const std::vector<uint32_t> words = has_float_controls
                                           ? preserving_nan_and_infinity(shader)
                                           : std::vector<uint32_t>(shader.spirv()->begin(), shader.spirv()->end());
   info.codeSize = words.size() * 4;
@@ -45,6 +46,32 @@ VkComputePipelineCreateInfo describe(const Device& device, const format::Pipelin
     info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
   }
   return info;
+}
+
+// A driver may give up on a batch at its first failure, be tripped by the cache, or refuse float controls.
+// Leaves `handle` null if it refuses the pipeline without all three.
+Error retry_pipeline(Device& device, const format::Shader& shader, VkComputePipelineCreateInfo info,
+                     VkPipeline& handle) {
+  const auto create = [&] {
+    const VkResult result =
+        device.vk.CreateComputePipelines(device.handle(), VK_NULL_HANDLE, 1, &info, nullptr, &handle);
+    if (result != VK_SUCCESS) handle = VK_NULL_HANDLE;
+    return result;
+  };
+  const VkResult result = create();
+  if (handle == VK_NULL_HANDLE && device.enabled(format::Feature::PreserveNanInf)) {
+    Owned<VkShaderModule> plain;
+    RETURN_IF_ERROR(create_module(device, shader, false, plain));
+    info.stage.module = plain.get();
+    create();
+    if (handle != VK_NULL_HANDLE) {
+      warn("the driver compiled shader %s only without float controls, so it may lose NaNs and infinities",
+           shader.name()->c_str());
+    }
+  }
+  if (handle == VK_NULL_HANDLE)
+    warn("the driver failed to compile shader %s: %s", shader.name()->c_str(), result_name(result));
+  return Error::Ok;
 }
 
 }  // namespace
@@ -120,7 +147,8 @@ Error Pipelines::create(Device& device, const Program& program, const Dispatches
     const format::Pipeline& description = *descriptions[request.index];
     const format::Shader& shader = *shaders[description.shader()];
     Owned<VkShaderModule>& module = modules[description.shader()];
-    if (!module) RETURN_IF_ERROR(create_module(device, shader, module));
+    if (!module)
+      RETURN_IF_ERROR(create_module(device, shader, device.enabled(format::Feature::PreserveNanInf), module));
     Pipeline& pipeline = pipelines_[request.index];
     RETURN_IF_ERROR(find_layout(device, description, pipeline.layout));
     // Each part of a split dispatch would see its own gl_NumWorkGroups.
@@ -131,21 +159,18 @@ Error Pipelines::create(Device& device, const Program& program, const Dispatches
   std::vector<VkPipeline> handles(infos.size(), VK_NULL_HANDLE);
   device.vk.CreateComputePipelines(device.handle(), cache, static_cast<uint32_t>(infos.size()), infos.data(), nullptr,
                                    handles.data());
-  for (size_t i = 0; i < requests.size(); ++i) {
-    const uint32_t index = requests[i].index;
-    // A driver may give up on the batch at its first failure, or be tripped by the cache: retry alone, without it.
-    if (handles[i] == VK_NULL_HANDLE) {
-      const VkResult result =
-          device.vk.CreateComputePipelines(device.handle(), VK_NULL_HANDLE, 1, &infos[i], nullptr, &handles[i]);
-      if (result != VK_SUCCESS || handles[i] == VK_NULL_HANDLE) {
-        warn("the driver failed to compile shader %s: %s", shaders[descriptions[index]->shader()]->name()->c_str(),
-             result_name(result));
-        failed[index] = true;
-        continue;
-      }
-    }
-    pipelines_[index].handle = Owned<VkPipeline>(device.handle(), handles[i], device.vk.DestroyPipeline);
+  const auto adopt = [&](size_t i) {
+    if (handles[i] == VK_NULL_HANDLE) return;
+    pipelines_[requests[i].index].handle = Owned<VkPipeline>(device.handle(), handles[i], device.vk.DestroyPipeline);
     ++statistics.pipelines_created;
+  };
+  for (size_t i = 0; i < requests.size(); ++i) adopt(i);  // first, so that a retry's error leaks none
+  for (size_t i = 0; i < requests.size(); ++i) {
+    if (handles[i] != VK_NULL_HANDLE) continue;
+    const uint32_t index = requests[i].index;
+    RETURN_IF_ERROR(retry_pipeline(device, *shaders[descriptions[index]->shader()], infos[i], handles[i]));
+    failed[index] = handles[i] == VK_NULL_HANDLE;
+    adopt(i);
   }
   return Error::Ok;
 }

@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
+import os
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -50,6 +52,59 @@ def test_a_refused_pipeline_falls_to_the_next_plan(driver):
     program = programs.two_plans({"specialization": [7]})
     assert load(program, device_class="mobile_texture").execute([ONE])[0].item() == 3
     assert "step scale needs a pipeline that the driver failed to create" in load_failure(program, plan="textures")
+
+
+def selected_device():
+    return next(device for device in runtime.devices() if device.selected)
+
+
+def test_a_pipeline_is_retried_without_float_controls(driver, capfd):
+    if "PreserveNanInf" not in selected_device().features:
+        pytest.skip("this device is never asked for float controls")
+    driver.faulty_refuse_float_controls()
+    assert load(programs.choices({"name": "first"})).execute([ONE])[0].item() == 1
+    assert "only without float controls" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("vendor", "driver_id", "extension", "target", "cores"),
+    [
+        (0x10DE, 4, b"VK_NV_shader_sm_builtins", "integrated", 24),
+        (0x1002, 3, b"VK_AMD_shader_core_properties", "integrated", 24),
+        (0x1002, 3, b"VK_AMD_shader_core_properties2", "integrated", 24),
+        (0x13B5, 9, b"VK_ARM_shader_core_builtins", "mali", 24),
+        (0x10005, 26, b"none", "apple", None),
+    ],
+)
+def test_what_a_driver_reports_gives_the_target_and_cores(driver, vendor, driver_id, extension, target, cores):
+    driver.faulty_identify(vendor, driver_id, extension)
+    assert selected_device().target == target
+    assert cores in (None, selected_device().cores)
+
+
+def test_under_moltenvk_apple_gpus_time_each_dispatch_in_its_own_submission(driver):
+    driver.faulty_identify(0x106B, 14, b"none")
+    assert load(programs.accumulator(), profile=True).execute([ONE])[0].item() == 1
+    call = runtime.last_call()
+    assert (call.submissions, [time.name for time in call.times]) == (3, ["accumulate", "copy"])
+    load(programs.accumulator()).execute([ONE])
+    assert runtime.last_call().submissions == 1
+
+
+def test_a_forked_child_fails_at_once_and_leaves_the_parent_working():
+    pte = to_pte(programs.doubler())
+    method = load(pte)
+    if (child := os.fork()) == 0:
+        causes = []
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            causes = [call_failure(method, ONE), load_failure(pte)]
+            del method
+        finally:
+            os._exit(sum("was forked" in cause for cause in causes))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+    assert method.execute([ONE])[0].item() == 2
 
 
 def test_too_little_memory(driver):

@@ -120,7 +120,9 @@ def test_a_plan_whose_images_do_not_fit_is_passed_over(profile, plan):
     [
         ({"vendor_id": NVIDIA}, set()),
         ({"vendor_id": AMD, "driver": "radv"}, set()),
-        *[({"vendor_id": vendor}, {"CooperativeMatrix"}) for vendor in (AMD, ADRENO, MALI, XCLIPSE, INTEL)],
+        *[({"vendor_id": vendor}, {"CooperativeMatrix"}) for vendor in (AMD, MALI, XCLIPSE, INTEL)],
+        ({"vendor_id": ADRENO}, {"CooperativeMatrix", "PreserveNanInf"}),
+        ({"vendor_id": ADRENO, "driver": "turnip"}, {"CooperativeMatrix"}),
         ({"vendor_id": 0x10005, "type": "software", "driver_version": 1}, {"PreserveNanInf"}),
         ({"vendor_id": POWERVR}, {"CooperativeMatrix", *SUBGROUPS}),
         ({"vendor_id": AMD, "driver": "moltenvk"}, {"CooperativeMatrix", *SUBGROUPS}),

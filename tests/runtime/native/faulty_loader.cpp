@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,7 +35,12 @@ struct State {
   const char* failed_function = "";
   std::atomic<uint32_t> refused_constant{0};
   std::atomic<int> live_objects{0};
+  bool refuses_float_controls = false;
+  std::set<VkShaderModule> modules_with_float_controls;
   int hardware = 0;
+  uint32_t vendor = 0;
+  VkDriverId driver{};
+  std::string extension = kPortabilitySubset;
   uint32_t real_type = 0;
   VkPhysicalDeviceMemoryProperties imitated{};
   std::map<VkDeviceMemory, Memory> memories;
@@ -94,6 +100,16 @@ struct Hook<Result(VKAPI_PTR*)(Arguments...), Tag> {
   }
 };
 
+VkResult create_module(VkDevice device, const VkShaderModuleCreateInfo* info, const VkAllocationCallbacks* allocator,
+                       VkShaderModule* module) {
+  const VkResult result = REAL(CreateShaderModule)(device, info, allocator, module);
+  if (result != VK_SUCCESS || !state.refuses_float_controls) return result;
+  const std::string_view code(reinterpret_cast<const char*>(info->pCode), info->codeSize);
+  state.modules_with_float_controls.erase(*module);
+  if (code.find("SPV_KHR_float_controls") != code.npos) state.modules_with_float_controls.insert(*module);
+  return result;
+}
+
 VkResult create_pipelines(VkDevice device, VkPipelineCache cache, uint32_t count,
                           const VkComputePipelineCreateInfo* infos, const VkAllocationCallbacks* allocator,
                           VkPipeline* pipelines) {
@@ -102,6 +118,7 @@ VkResult create_pipelines(VkDevice device, VkPipelineCache cache, uint32_t count
     const VkSpecializationInfo* constants = infos[i].stage.pSpecializationInfo;
     const uint32_t first = constants != nullptr ? *static_cast<const uint32_t*>(constants->pData) : 0;
     if (first != 0 && first == state.refused_constant) return VK_ERROR_UNKNOWN;
+    if (state.modules_with_float_controls.count(infos[i].stage.module) != 0) return VK_ERROR_UNKNOWN;
     const VkResult result = REAL(CreateComputePipelines)(device, cache, 1, &infos[i], allocator, &pipelines[i]);
     if (result != VK_SUCCESS) return result;
     ++state.live_objects;
@@ -109,16 +126,38 @@ VkResult create_pipelines(VkDevice device, VkPipelineCache cache, uint32_t count
   return VK_SUCCESS;
 }
 
+void identify(VkBaseOutStructure* part) {
+  constexpr uint32_t kCores = 24;
+  if (part->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_DRIVER_PROPERTIES) {
+    reinterpret_cast<VkPhysicalDeviceDriverProperties*>(part)->driverID = state.driver;
+  } else if (part->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_SM_BUILTINS_PROPERTIES_NV) {
+    reinterpret_cast<VkPhysicalDeviceShaderSMBuiltinsPropertiesNV*>(part)->shaderSMCount = kCores;
+  } else if (part->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_AMD) {
+    auto* cores = reinterpret_cast<VkPhysicalDeviceShaderCorePropertiesAMD*>(part);
+    cores->shaderEngineCount = 2;
+    cores->shaderArraysPerEngineCount = 3;
+    cores->computeUnitsPerShaderArray = kCores / 6;
+  } else if (part->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_PROPERTIES_2_AMD) {
+    reinterpret_cast<VkPhysicalDeviceShaderCoreProperties2AMD*>(part)->activeComputeUnitCount = kCores;
+  } else if (part->sType == VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_SHADER_CORE_BUILTINS_PROPERTIES_ARM) {
+    reinterpret_cast<VkPhysicalDeviceShaderCoreBuiltinsPropertiesARM*>(part)->shaderCoreCount = kCores;
+  }
+}
+
 void get_properties(VkPhysicalDevice device, VkPhysicalDeviceProperties2* properties) {
   REAL(GetPhysicalDeviceProperties2)(device, properties);
   properties->properties.deviceType =
       state.hardware == kDiscrete ? VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU : VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
+  if (state.vendor == 0) return;
+  properties->properties.vendorID = state.vendor;
+  for (auto* part = static_cast<VkBaseOutStructure*>(properties->pNext); part != nullptr; part = part->pNext)
+    identify(part);
 }
 
 VkResult list_extensions(VkPhysicalDevice device, const char* layer, uint32_t* count,
                          VkExtensionProperties* extensions) {
   const VkResult result = REAL(EnumerateDeviceExtensionProperties)(device, layer, count, extensions);
-  if (extensions != nullptr) std::strcpy(extensions[*count].extensionName, kPortabilitySubset);
+  if (extensions != nullptr) std::strcpy(extensions[*count].extensionName, state.extension.c_str());
   ++*count;
   return result;
 }
@@ -216,6 +255,11 @@ std::map<std::string, PFN_vkVoidFunction> install_hooks() {
   GLOBAL_FUNCTIONS(INSTALL)
   INSTANCE_FUNCTIONS(INSTALL) DEVICE_FUNCTIONS(INSTALL) HOOK(GetDeviceProcAddr)::next = find_device_function;
   HOOK(CreateComputePipelines)::next = create_pipelines;
+  HOOK(CreateShaderModule)::next = create_module;
+  if (state.vendor != 0) {
+    HOOK(GetPhysicalDeviceProperties2)::next = get_properties;
+    HOOK(EnumerateDeviceExtensionProperties)::next = list_extensions;
+  }
   if (state.hardware == 0) return hooks;
   HOOK(GetPhysicalDeviceProperties2)::next = get_properties;
   HOOK(GetPhysicalDeviceMemoryProperties)::next = get_memory_types;
@@ -256,9 +300,17 @@ const char* faulty_failed_function() { return state.failed_function; }
 
 void faulty_refuse_pipelines(unsigned first_constant) { state.refused_constant = first_constant; }
 
+void faulty_refuse_float_controls() { state.refuses_float_controls = true; }
+
 int faulty_live_objects() { return state.live_objects; }
 
 void faulty_imitate(int hardware) { state.hardware = hardware; }
+
+void faulty_identify(unsigned vendor, int driver, const char* extension) {
+  state.vendor = vendor;
+  state.driver = static_cast<VkDriverId>(driver);
+  state.extension = extension;
+}
 
 int faulty_allocations(unsigned type) {
   return static_cast<int>(std::count_if(state.memories.begin(), state.memories.end(),

@@ -13,6 +13,9 @@ const char* faulty_failed_function();
 // Refuses pipelines whose first specialization constant has this value; 0 for none.
 void faulty_refuse_pipelines(unsigned first_constant);
 
+// Refuses pipelines whose shader asks for float controls.
+void faulty_refuse_float_controls();
+
 // Objects created and not destroyed, other than instances and devices.
 int faulty_live_objects();
 
@@ -20,6 +23,9 @@ int faulty_live_objects();
 //   1: a discrete GPU behind MoltenVK's portability subset, whose only cached host memory is not coherent
 //   2: unified memory that is not coherent
 void faulty_imitate(int hardware);
+
+// Likewise: reports this vendor and driver, and this extension, which if it is about cores tells of 24.
+void faulty_identify(unsigned vendor, int driver, const char* extension);
 
 // Live allocations of one imitated memory type.
 int faulty_allocations(unsigned type);
