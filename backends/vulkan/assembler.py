@@ -75,7 +75,6 @@ class Assembler:
                         constants[tensor] = None
                     elif tensor in context.derivations:
                         (preparations[tensor],) = kernels.alternatives(context.derivations[tensor])[-1].dispatches
-                        constants.update(dict.fromkeys(context.derivations[tensor].inputs))
                     elif tensor is context.status:
                         spans[tensor] = (0, last_wave)
                     elif tensor not in (*node.inputs, *node.outputs):
@@ -93,6 +92,9 @@ class Assembler:
             resources.add_scratch(step_spans, ())
             resources.add_states(graph.states)
             resources.add_constants(constants)
+            # Apart from what calls read, so that the device can free them once it has loaded.
+            sources = dict.fromkeys(source for tensor in preparations for source in context.derivations[tensor].inputs)
+            resources.add_constants(source for source in sources if source not in constants)
             for tensor, dispatch in preparations.items():
                 resources.add_derived(tensor, self._derived_key(dispatch.shader, layouts))
             resources.places.update({tensor: resources.places[owner] for tensor, owner in owners.items()})

@@ -27,7 +27,7 @@ def checksum(data: bytes) -> int:
     return int((words * (2 * np.arange(len(words), dtype=np.uint64) + 1)).sum(dtype=np.uint64))
 
 
-def with_header(body: bytes, version: int = 1) -> bytes:
+def with_header(body: bytes, version: int = 2) -> bytes:
     return struct.pack("<4sIQQQ", b"VKAT", version, len(body), checksum(body), 0) + body
 
 
@@ -135,6 +135,11 @@ class Assembler:
 
     def step(self, name: str, *alternatives: Table, **fields: Any) -> None:
         self.plan["steps"].append({"name": name, "alternatives": list(alternatives), **fields})
+
+    def change(self, path: str, value: Any) -> None:
+        """Sets the field at a path such as "plans.0.name"."""
+        *parents, last = (int(part) if part.isdigit() else part for part in path.split("."))
+        functools.reduce(lambda table, key: table[key], parents, self.root)[last] = value
 
     def assemble(self) -> bytes:
         with tempfile.TemporaryDirectory() as folder:

@@ -58,6 +58,19 @@ class Vectors(Assembler):
         bindings = [read(*self.region(source)), read(*self.region(source)), write(*self.region(target))]
         return self.compute("c[i] = a[i] * scale + BIAS", bindings, scale, **fields)
 
+    def derive(self, source: int, key: str, scale: int = 1, **fields: Any) -> tuple[tuple[int, int, int], Table]:
+        """A derived buffer that holds `scale` times the start of a constant one, and the dispatch that prepares it."""
+        shader = f"""#version 450
+        layout(local_size_x = 64) in;
+        layout(binding = 0) readonly buffer A {{ float a[]; }};
+        layout(binding = 1) writeonly buffer C {{ float c[]; }};
+        void main() {{ c[gl_GlobalInvocationID.x] = {scale} * a[gl_GlobalInvocationID.x]; }}"""
+        result = self.whole(self.buffer(self.bytes, "Derived", name=key))
+        bindings = [read(*self.whole(source)), write(*result)]
+        return result, self.dispatch(
+            self.pipeline(shader, BUFFERS[:2]), bindings, self.constant(self.bytes // 256), **fields
+        )
+
     def run(self, name: str, dispatch: Table) -> None:
         self.step(name, alternative("plain", dispatch), operators=["aten.mul"], module="net." + name, source="net.py:1")
 
@@ -74,6 +87,17 @@ def weighted(weights: np.ndarray) -> Vectors:
     constant = program.buffer(program.bytes, "Constant", weights.astype(np.float32))
     bindings = [read(*program.region(0)), read(*program.whole(constant)), write(*program.region(1))]
     program.run("add", program.compute("c[i] = a[i] + b[i]", bindings))
+    return program
+
+
+def derived(weights: np.ndarray, scale: int = 3, **fields: Any) -> Vectors:
+    """x + scale * weights, with the product derived at load."""
+    program = Vectors(len(weights))
+    result, preparation = program.derive(
+        program.buffer(program.bytes, "Constant", weights), f"times {scale}", scale, **fields
+    )
+    add = program.compute("c[i] = a[i] + b[i]", [read(*program.region(0)), read(*result), write(*program.region(1))])
+    program.step("add", alternative("derived", add, preparation=[preparation]))
     return program
 
 
@@ -100,6 +124,16 @@ def choices(*alternatives: Table) -> Vectors:
             fields["guard"] = program.slot("Less", program.length, program.constant(fields.pop("shorter_than")))
         built.append(alternative(fields.pop("name"), dispatch, **fields))
     program.step("choose", *built)
+    return program
+
+
+def for_targets(names: list[str]) -> Vectors:
+    """`choices` with one alternative for each target, all named "tiled"."""
+    program = choices(
+        *({"name": "tiled", "configuration": name, "targets": 1 << bit} for bit, name in enumerate(names))
+    )
+    program.root["targets"] = names
+    program.plan["targets"] = (1 << len(names)) - 1
     return program
 
 
@@ -179,7 +213,14 @@ def kitchen_sink() -> Vectors:
     program = Vectors()
     ones = program.whole(program.buffer(program.bytes, "Constant", np.ones(program.bound, np.float32)))
     count = program.whole(program.buffer(16, "State", np.zeros(4, np.float32), name="count"))
-    twos, scratch = program.image([2, 2], values=np.full((2, 2, 4), 2, np.float32)), program.image([2, 2, 2])
+    halves, scratch = program.image([2, 2], values=np.full((2, 2, 4), 0.5, np.float32)), program.image([2, 2, 2])
+    twos = program.image([2, 2])
+    program.plan["images"][twos]["derived_key"] = "twos"
+    quadruple = """#version 450
+    layout(local_size_x = 1) in;
+    layout(binding = 0) uniform sampler2D source;
+    layout(binding = 1, rgba32f) writeonly uniform image2D target;
+    void main() { imageStore(target, ivec2(1), 4 * texelFetch(source, ivec2(1), 0)); }"""
     x, y = read(*program.region(0)), program.region(1)
     source = """#version 450
     layout(local_size_x = 1) in;
@@ -188,9 +229,11 @@ def kitchen_sink() -> Vectors:
     layout(binding = 2) buffer Result { vec4 result; };
     void main() { result = texelFetch(source, ivec2(1), 0); imageStore(target, ivec3(0), result); }"""
     fetch = program.pipeline(source, ["SampledImage", "StorageImage", "StorageBuffer"], workgroup=[1, 1, 1])
-    program.run(
-        "fetch", program.dispatch(fetch, [read(twos), write(scratch), update(*program.region(2))], program.constant(1))
-    )
+    prepare = program.pipeline(quadruple, ["SampledImage", "StorageImage"], workgroup=[1, 1, 1])
+    once = program.constant(1)
+    fetched = program.dispatch(fetch, [read(twos), write(scratch), update(*program.region(2))], once)
+    preparation = program.dispatch(prepare, [read(halves), write(twos)], once)
+    program.step("fetch", alternative("plain", fetched, preparation=[preparation]))
     doubled = program.compute("c[i] = 2 * a[i] + b[i]", [x, read(*ones), write(*y)], flops=2_000_000)
     program.step(
         "double", alternative("half", doubled, features="Float16", guard=program.length), alternative("plain", doubled)

@@ -18,7 +18,7 @@ from tests.runtime.container import call_failure, load, load_failure, to_pte
         (lambda data: data[:20], "truncated: it has 20 bytes"),
         (lambda data: data[:-4], "truncated"),
         (lambda data: b"XKAT" + data[4:], "not for this backend"),
-        (lambda data: with_header(data[32:], version=2), "format version 2, but this runtime reads up to 1"),
+        (lambda data: with_header(data[32:], version=3), "format version 3, but this runtime reads up to 2"),
         (lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:], "its checksum differs"),
         (lambda data: with_header(data[32:400]), "not a valid FlatBuffer"),
     ],
@@ -93,11 +93,7 @@ DISPATCH = "plans.0.steps.2.alternatives.0.dispatches.0"
 )
 def test_invalid_programs(path, value, cause):
     program = programs.kitchen_sink()
-    *parents, last = (int(part) if part.isdigit() else part for part in path.split("."))
-    table = program.root
-    for parent in parents:
-        table = table[parent]
-    table[last] = value
+    program.change(path, value)
     assert cause in load_failure(to_pte(program, interface=programs.doubler()), floor=True)
 
 

@@ -16,9 +16,10 @@ class Layers(torch.nn.Module):
     def __init__(self, columns):
         super().__init__()
         self.weights = torch.nn.ParameterList(torch.randn(ROWS, columns) for _ in range(3))
+        self.bias = torch.nn.Parameter(torch.randn(columns))
 
     def forward(self, x, y, z):
-        return [value * weight for value, weight in zip((x, y, z), self.weights, strict=True)]
+        return [value * weight + self.bias for value, weight in zip((x, y, z), self.weights, strict=True)]
 
 
 def transposed(weight, row, column):
@@ -36,6 +37,8 @@ def derive_weights(monkeypatch, element):
         def derived(part):
             if node.output in context.derivations or not isinstance(part, Load) or not part.tensor.is_constant:
                 return None
+            if len(part.index) == 1:
+                return None
             shape = part.tensor.shape[::-1]
             layout = context.texel_layout(shape, context.layouts[part.tensor].dtype)
             tensor = context.derive(shape, layout, lambda column, row: element(part.tensor, row, column))
@@ -44,6 +47,12 @@ def derive_weights(monkeypatch, element):
         return plain(node.map_terms(lambda value: replace(value, derived)), context)
 
     monkeypatch.setattr(kernels, "map_alternatives", alternatives)
+
+
+def constants_bound(plan, alternatives, kind):
+    dispatches = (dispatch for alternative in alternatives for dispatch in alternative[kind])
+    bound = {binding["resource"] for dispatch in dispatches for binding in dispatch["bindings"]}
+    return {index for index in bound if plan["buffers"][index]["lifetime"] == "Constant"}
 
 
 @pytest.mark.parametrize(
@@ -58,4 +67,10 @@ def test_each_of_equal_layers_derives_its_own_weights(monkeypatch, columns, elem
     buffers, textures = lowered.programs[0]["plans"]
     assert len({buffer["name"] for buffer in buffers["buffers"] if buffer["lifetime"] == "Derived"}) == 3
     assert len({image["derived_key"] for image in textures["images"] if "derived_key" in image}) == 3
+    # What only preparations read shares no buffer with what calls read, so that the device can free it.
+    alternatives = [alternative for step in buffers["steps"] for alternative in step["alternatives"]]
+    assert constants_bound(buffers, alternatives, "preparation").isdisjoint(
+        constants_bound(buffers, alternatives, "dispatches")
+    )
+    assert constants_bound(buffers, alternatives, "dispatches")
     assert {(call.plan, call.target) for call in lowered.calls} == {("texture_2d", "adreno7xx")}

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.runtime import programs
@@ -68,9 +69,10 @@ def test_the_fuzzer_finds_nothing(tmp_path):
     flags = "-O1 -g1 -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all"
     folder = build_test_program("fuzzer", "fuzz_program", flags, "clang++")
     matrix = {"name": "matrix", "matrix_shape": [16, 16, 16], "shorter_than": 9, "pipeline": {"subgroup_size": 32}}
-    for index, program in enumerate(
-        [programs.kitchen_sink(), programs.with_integers(), programs.two_plans(), programs.choices(matrix)]
-    ):
+    targeted = programs.for_targets(["mali", "apple", "newer"])
+    targeted.integer("outputs", targeted.slot("DeviceCores", value=8))
+    seeds = [programs.kitchen_sink(), programs.with_integers(), programs.two_plans(), programs.choices(matrix)]
+    for index, program in enumerate([*seeds, targeted, programs.derived(np.ones(64, np.float32))]):
         for shader in program.root["shaders"]:
             shader["spirv"] = shader["spirv"][:7]  # so that mutations land on what the runtime reads
         (tmp_path / f"seed{index}").write_bytes(program.assemble()[HEADER_BYTES:])

@@ -61,10 +61,15 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   capable.features = format::Feature::ANY;
   capable.matrix_shapes = {{16, 16, 16}};
   capable.min_subgroup_size = capable.max_subgroup_size = 32;
+  capable.cores = 128;
   capable.target = Target::Discrete;
   for (const DeviceInfo& device : {DeviceInfo(), capable}) {
     Selection selection;
-    if (select_plan(program, device, {}, selection) != Error::Ok) continue;
+    program.set_cores(device.cores);
+    if (select_plan(program, device, {"", {"tiled/mali"}, nullptr, {}}, selection) != Error::Ok) continue;
+    for (const Preparation& preparation : selection.preparations) {
+      if (!is_derived(*selection.plan, preparation.result) || !selection.uses(preparation.result)) std::abort();
+    }
     for (const int64_t number : {int64_t{0}, int64_t{1}, int64_t{77}, int64_t{-3}, INT64_MAX})
       try_call(program, selection, device, number);
   }
