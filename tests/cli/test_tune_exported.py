@@ -173,7 +173,7 @@ def test_no_candidate_is_blamed_when_the_device_fails_without_it(command, device
 
 
 def convolutions(name):
-    layers = nn.Sequential(nn.Conv2d(12, 20, 3, padding=1), nn.ReLU(), nn.Conv2d(20, 20, 1), nn.Conv2d(20, 12, 1))
+    layers = nn.Sequential(nn.Conv2d(12, 72, 3, padding=1), nn.ReLU(), nn.Conv2d(72, 20, 1))
     model = nn.Sequential()
     model.add_module(name, layers)
     return model
@@ -182,7 +182,7 @@ def convolutions(name):
 def test_a_real_kernel_that_is_planted_as_faster_survives_new_weights_and_names(command, device, tmp_path):
     inputs = (torch.randn(1, 12, 9, 10),)
     pt2 = save(tmp_path / "model.pt2", convolutions("old"), inputs)
-    flags = ["--targets", "apple", "--option", "target=apple", "--repeat", 1, "--limit", 3, "--json"]
+    flags = ["--targets", "discrete", "--option", "target=discrete", "--repeat", 1, "--limit", 3, "--json"]
     untuned = command("tune", pt2, *flags).json
     assert all(problem["winner"] == problem["default"] for problem in untuned["problems"])
     results = pt2.with_suffix(".tuning.json")
@@ -192,10 +192,10 @@ def test_a_real_kernel_that_is_planted_as_faster_survives_new_weights_and_names(
 
     device.microseconds = {planted: 1}
     assert command("tune", pt2, "--restart", *flags).json["problems"][0]["winner"] == planted
-    ran = configurations_run(convolutions("new"), inputs, results, target="apple", targets=["apple"])
+    ran = configurations_run(convolutions("new"), inputs, results, target="discrete", targets=["discrete"])
     assert planted.split("/", 1)[1] in ran
     with pytest.warns(UserWarning, match="lack some of this model's problems"):
-        lower(convolutions("new"), (torch.randn(1, 12, 9, 11),), {"tuning_results": results, "targets": ["apple"]})
+        lower(convolutions("new"), (torch.randn(1, 12, 9, 11),), {"tuning_results": results, "targets": ["discrete"]})
 
 
 PROBLEMS = """
@@ -205,7 +205,7 @@ from executorch_vulkan.backend import tuning
 from tests.harness import lower
 
 class Recorder(set):
-    target = "apple"
+    target = "discrete"
     def choose(self, problem, description, features):
         self.add(problem)
         return []
@@ -222,7 +222,7 @@ class Model(nn.Module):
 def problems(scale, most_rows=70):
     rows = torch.export.Dim("NAME", max=most_rows)
     with tuning.searching(found := Recorder()):
-        lower(Model(scale), (torch.randn(5, 12),), {"targets": ["apple"]}, dynamic_shapes=[{0: rows}])
+        lower(Model(scale), (torch.randn(5, 12),), {"targets": ["discrete"]}, dynamic_shapes=[{0: rows}])
     return sorted(found)
 """
 

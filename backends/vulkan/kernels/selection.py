@@ -129,7 +129,10 @@ def cheapest(families: Sequence[Family[Any]], context: Context, *, with_floor: b
     # A device takes the first that it can run, so those that need more go first.
     order = sorted(suited, key=lambda choice: -len(_features(choice)))
     picks = {choice: _emit(choice, suited[choice]) for choice in order}
-    for target in context.targets:
-        if node and (search := node.tuning.search) and search.target == target.name:
-            return _with_candidates(picks, families, target, search, problem=problem, description=node.description)
+    if node and node.tuning.search is not None:
+        for target in context.targets:
+            if target.name == node.tuning.search.target:
+                return _with_candidates(
+                    picks, families, target, node.tuning.search, problem=problem, description=node.description
+                )
     return list(picks.values())

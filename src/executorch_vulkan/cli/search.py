@@ -275,7 +275,6 @@ def _distance(actual: Any, expected: Any) -> float:
         return 0
     if not expected.is_floating_point():
         return math.inf
-    error = (actual[differs].double() - expected[differs].double()).norm() / expected[
-        expected.isfinite()
-    ].double().norm()
-    return error.nan_to_num(nan=math.inf, posinf=math.inf).item()
+    error = (actual[differs].double() - expected[differs].double()).norm()
+    scale = expected[expected.isfinite()].double().norm()
+    return (error / scale).nan_to_num(nan=math.inf, posinf=math.inf).item()

@@ -51,11 +51,8 @@ def execute(arguments: argparse.Namespace) -> Outcome:
         raise UsageError(f"the output would overwrite {arguments.model}; name another with --output")
     if is_exported:
         return tune_exported(arguments, output)
-    if (
-        flags := export.given_partitioner_flags(arguments)
-        + ["--limit"] * bool(arguments.limit)
-        + ["--restart"] * arguments.restart
-    ):
+    search_flags = [f"--{name}" for name in ("limit", "restart") if getattr(arguments, name)]
+    if flags := search_flags + export.given_partitioner_flags(arguments):
         raise UsageError(f"{flags[0]} is for an exported program (.pt2), which {arguments.model} is not")
     job = make_job(arguments)
     with open_target(arguments) as target:
