@@ -182,7 +182,7 @@ def convolutions(name):
 def test_a_real_kernel_that_is_planted_as_faster_survives_new_weights_and_names(command, device, tmp_path):
     inputs = (torch.randn(1, 12, 9, 10),)
     pt2 = save(tmp_path / "model.pt2", convolutions("old"), inputs)
-    flags = ["--targets", "discrete", "--option", "target=discrete", "--repeat", 1, "--limit", 3, "--json"]
+    flags = ["--targets", "adreno7xx", "--option", "target=adreno7xx", "--repeat", 1, "--limit", 3, "--json"]
     untuned = command("tune", pt2, *flags).json
     assert all(problem["winner"] == problem["default"] for problem in untuned["problems"])
     results = pt2.with_suffix(".tuning.json")
@@ -192,10 +192,10 @@ def test_a_real_kernel_that_is_planted_as_faster_survives_new_weights_and_names(
 
     device.microseconds = {planted: 1}
     assert command("tune", pt2, "--restart", *flags).json["problems"][0]["winner"] == planted
-    ran = configurations_run(convolutions("new"), inputs, results, target="discrete", targets=["discrete"])
+    ran = configurations_run(convolutions("new"), inputs, results, target="adreno7xx", targets=["adreno7xx"])
     assert planted.split("/", 1)[1] in ran
     with pytest.warns(UserWarning, match="lack some of this model's problems"):
-        lower(convolutions("new"), (torch.randn(1, 12, 9, 11),), {"tuning_results": results, "targets": ["discrete"]})
+        lower(convolutions("new"), (torch.randn(1, 12, 9, 11),), {"tuning_results": results, "targets": ["adreno7xx"]})
 
 
 PROBLEMS = """
@@ -205,7 +205,7 @@ from executorch_vulkan.backend import tuning
 from tests.harness import lower
 
 class Recorder(set):
-    target = "discrete"
+    target = "adreno7xx"
     def choose(self, problem, description, features):
         self.add(problem)
         return []
@@ -222,7 +222,7 @@ class Model(nn.Module):
 def problems(scale, most_rows=70):
     rows = torch.export.Dim("NAME", max=most_rows)
     with tuning.searching(found := Recorder()):
-        lower(Model(scale), (torch.randn(5, 12),), {"targets": ["discrete"]}, dynamic_shapes=[{0: rows}])
+        lower(Model(scale), (torch.randn(5, 12),), {"targets": ["adreno7xx"]}, dynamic_shapes=[{0: rows}])
     return sorted(found)
 """
 

@@ -1,5 +1,6 @@
 """Files that earlier releases wrote still open."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from executorch_vulkan import runner
+from executorch_vulkan import VulkanPartitioner, runner
 from executorch_vulkan.backend.serialize import FORMAT_VERSION
+from executorch_vulkan.cli.model_file import read_method
 from tests.harness import DEFAULTS, assert_calls_close
 
 STEMS = [Path(__file__).with_name(f"v{version}") for version in range(1, FORMAT_VERSION + 1)]
@@ -31,6 +33,33 @@ def test_a_program_gives_its_recorded_outputs(stem, plan):
     assert run(stem, plan=plan).delegate_calls[0][0].plan == plan
 
 
+@pytest.mark.parametrize("target", ["adreno7xx", "mali"])
+def test_version_2_runs_each_targets_kernels_on_derived_weights(target):
+    result = run(STEMS[1], target=target)
+    call = result.delegate_calls[0][0]
+    assert call.target == target
+    (partition,) = read_method(STEMS[1].with_suffix(".pte"), None).partitions
+    (plan,) = (plan for plan in partition.program["plans"] if plan["name"] == call.plan)
+    ran = set(zip(call.steps, call.alternatives, call.configurations, strict=True))
+    derived = {
+        (step["name"], choice["name"], choice.get("configuration", ""))
+        for step in plan["steps"]
+        for choice in step["alternatives"]
+        if choice["preparation"]
+    }
+    assert ran & derived
+
+
+def test_tuning_results_give_their_verdicts():
+    results = Path(__file__).with_name("v1.tuning.json")
+    problems = json.loads(results.read_text())["devices"][0]["problems"]
+    verdicts = VulkanPartitioner({"tuning_results": results}).options.tuning_results
+    assert problems
+    assert {verdict.problem: verdict.winner for verdict in verdicts} == {
+        key: problem["winner"] for key, problem in problems.items()
+    }
+
+
 @pytest.mark.parametrize("stem", STEMS, ids=lambda stem: stem.name)
 def test_a_tuning_file_takes_effect(stem, tmp_path):
     untuned = run(stem, device_class="desktop", cache_dir=tmp_path / "cache")
@@ -41,4 +70,8 @@ def test_a_tuning_file_takes_effect(stem, tmp_path):
     tuned = run(stem, device_class="desktop", tuning_file=tmp_path / "tuning")
     assert "ignoring" not in tuned.log
     before, after = (result.delegate_calls[0][0] for result in (untuned, tuned))
-    assert (before.plan, before.alternatives) != (after.plan, after.alternatives)
+    assert (before.plan, before.alternatives, before.configurations) != (
+        after.plan,
+        after.alternatives,
+        after.configurations,
+    )

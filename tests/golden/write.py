@@ -11,18 +11,23 @@ from executorch_vulkan import runner
 from executorch_vulkan.backend.serialize import FORMAT_VERSION
 from tests.harness import eager, lower
 
+OPTIONS = {"targets": ["adreno7xx", "mali", "discrete", "software"]}
+
 
 class Model(nn.Module):
-    """Weights, state, a dynamic size, a checked index and two plans."""
+    """Weights, derived weights, state, a dynamic size, a checked index and two plans."""
 
     def __init__(self):
         super().__init__()
         self.table, self.linear = nn.Embedding(11, 64), nn.Linear(64, 24)
+        self.convolution = nn.Conv2d(16, 16, 3, padding=1)
         self.register_buffer("calls", torch.tensor(2.0))
 
     def forward(self, ids):
         self.calls += 1
-        return self.linear(self.table(ids)) * self.calls
+        image = self.table(ids).view(1, -1, 4, 16).permute(0, 3, 1, 2)
+        rows = self.convolution(image).permute(0, 2, 3, 1).reshape(-1, 64)
+        return self.linear(rows) * self.calls
 
 
 if __name__ == "__main__":
@@ -30,7 +35,7 @@ if __name__ == "__main__":
     stem = Path(__file__).with_name(f"v{FORMAT_VERSION}")
     model, calls = Model(), [(torch.randint(11, (length,)),) for length in (200, 1, 13)]
     with stem.with_suffix(".pte").open("xb") as file:
-        file.write(lower(model, calls[0], dynamic_shapes=[{0: Dim("length", min=1, max=200)}]).pte)
+        file.write(lower(model, calls[0], OPTIONS, dynamic_shapes=[{0: Dim("length", min=1, max=200)}]).pte)
     arrays = {}
     for number, (inputs, outputs) in enumerate(zip(calls, eager(model, calls), strict=True)):
         arrays.update({f"input{number}": inputs[0].numpy(), f"output{number}": outputs[0].numpy()})
