@@ -148,7 +148,7 @@ def test_a_stem(check_family, options):
     ("layer", "shape"),
     [
         (lambda: nn.Conv2d(3, 12, 7, 2, 3), (1, 3, 12, 17)),
-        (lambda: nn.Conv2d(4, 5, (2, 4), 4), (1, 4, 14, 23)),
+        (lambda: nn.Conv2d(4, 5, (2, 14), (4, 14)), (1, 4, 14, 73)),
         (lambda: nn.Conv1d(1, 16, 2, 5, 1), (3, 1, 53)),
         (lambda: nn.Conv3d(2, 6, 3, (2, 1, 1), 1, (1, 2, 1)), (1, 2, 4, 6, 5)),
     ],

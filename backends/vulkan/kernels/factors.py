@@ -68,6 +68,14 @@ def factors(hook: Emitter, value: Expr, along: Axis, start: Index) -> str:
     """Four values along an axis, with no branch for padding. Lanes past the end of the axis hold anything."""
     run = Run(along, start)
     stored = padded_texel(value, run, hook.shader.context)
+    if stored is None and isinstance(value, Choose) and is_uniform([value.condition], along):
+        # Each piece of a concatenation is read in its own type.
+        chosen = hook.variable("FACTORS")
+        condition = hook.condition(substitute(value.condition, {along: start}))
+        for head, side in ((f"if ({condition})", value.then), ("else", value.otherwise)):
+            with hook.block(head):
+                hook.assign([chosen], [factors(hook, side, along, start)])
+        return chosen
     if stored is None:
         return f"FACTORS({hook.quad(FLOAT, hook.values(value, run))})"
     texel = [hook.index(coordinate) for coordinate in stored.texel]

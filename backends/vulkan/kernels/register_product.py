@@ -6,7 +6,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ..expr import Expr, Load
+from ..access import is_uniform
+from ..expr import Choose, Expr, Load
 from ..targets import FLOOR, Target
 from . import estimate
 from .base import Alternative
@@ -41,6 +42,7 @@ class RegisterProduct(Family[RegisterTile]):
         self._columns = product.column.count.high
         self._taps = self._code.tap.count.high
         self._depth = math.ceil(product.loops.depth.extent.high / 4)
+        self._a_loads = len(set(product.a.walk(Load)))
         self._a_words = self._stored_words(product.a)
         self._b_words = self._stored_words(product.b)
         self._is_small = product.is_small
@@ -73,7 +75,11 @@ class RegisterProduct(Family[RegisterTile]):
     def _is_legal(self, tile: RegisterTile, target: Target) -> bool:
         if tile.slices > 1:
             has_work = self._depth >= tile.slices * _FEWEST_SLICE_TEXELS
-            if not has_work or tile.slices > tile.threads // 4 or self._code.shared_bytes(tile) > target.shared_bytes // 2:
+            if (
+                not has_work
+                or tile.slices > tile.threads // 4
+                or self._code.shared_bytes(tile) > target.shared_bytes // 2
+            ):
                 return False
         return tile.rows * tile.columns == 1 or self._registers(tile) <= target.tile_registers
 
@@ -83,14 +89,17 @@ class RegisterProduct(Family[RegisterTile]):
         sums = (0 if self._code.is_one_chunk(tile) else 4 * texels) + (2 * texels if tile.half else 0)
         a_words = words if self._a_words == words else 4 + words
         b_words = words if tile.blocked or self._b_words == words else 4 + words
-        places = tile.rows * (2 if self._taps > 1 else 1) + (0 if tile.blocked else 2 * tile.columns)
+        places = tile.rows * max(2 if self._taps > 1 else 1, self._a_loads) + (0 if tile.blocked else 2 * tile.columns)
         # In fp32 a compiler loads half of a block at a time.
         weights = (4 if tile.half else 2) * tile.columns * b_words
         return sums + tile.rows * a_words + weights + places + 8
 
     def _stored_words(self, operand: Expr) -> int | None:
-        """Of a texel, if the operand is a tensor as it is stored."""
+        """Of a texel, if the operand is a tensor as it is stored, or pieces of such tensors that end with a texel."""
         _, value = apart_from_padding(operand)
+        if isinstance(value, Choose) and is_uniform([value.condition], self._product.loops.depth):
+            words = self._stored_words(value.then)
+            return words if words == self._stored_words(value.otherwise) else None
         return self._product.stored_bytes(value) if isinstance(value, Load) else None
 
     def cost(self, tile: RegisterTile, target: Target) -> float:

@@ -23,7 +23,7 @@ from .product import MOST_HALF_PRODUCTS, Product
 from .selection import Family
 
 _TILES = ((1, 2), (2, 1), (2, 2), (3, 2), (4, 2), (4, 4))  # pixels, and texels of output channels
-_MOST_TAPS = 8  # along the last dimension, which is unrolled
+_MOST_TAPS = 11  # that are unrolled; a longer row of the window is cut into equal runs
 # Instructions, read off the lab's listings.
 _PROLOGUE = 60
 _MASK = 10
@@ -41,12 +41,16 @@ class StemTile:
         return f"{self.rows}x{4 * self.columns}_by{self.threads}"
 
 
+def _unrolled_taps(width: int) -> int:
+    return max((taps for taps in range(1, _MOST_TAPS + 1) if width % taps == 0), default=1)
+
+
 def stem_families(product: Product) -> list[Family[Any]]:
     loops = product.loops
     if loops.geometry is None or loops.geometry.dilation[-1] != 1 or product.batch.count != 1:
         return []
     is_static = product.depth.count.static is not None and product.column.count.static is not None
-    is_thin = loops.depth.extent.high <= 4 and 1 < loops.window[-1].extent.high <= _MOST_TAPS
+    is_thin = loops.depth.extent.high <= 4 and _unrolled_taps(loops.window[-1].extent.high) > 1
     is_suited = is_static and is_thin and not product.is_small and is_float_constant(product.b)
     return [Stem(product)] if is_suited else []
 
@@ -58,8 +62,10 @@ class Stem(Family[StemTile]):
         self._product = product
         self._stride = loops.geometry.stride[-1]
         self._channels = int(loops.depth.extent)
-        self._taps = int(loops.window[-1].extent)
-        self._tap_row = Counter.of(loops.window[:-1])
+        self._width = int(loops.window[-1].extent)
+        self._taps = _unrolled_taps(self._width)
+        self._run = new_axis(self._width // self._taps)
+        self._tap_row = Counter.of((*loops.window[:-1], self._run))
         self._line = Counter.of(loops.rows[:-1])
         self._across = loops.rows[-1]
 
@@ -83,7 +89,9 @@ class Stem(Family[StemTile]):
     def _registers(self, tile: StemTile) -> int:
         texels, words = tile.rows * tile.columns, 2 if tile.half else 4
         sums = texels * (words + 4 * self._widens_each_row(tile))
-        return sums + words * (self._pixels(tile) + self._channels * tile.columns) + 8
+        # Windows that overlap keep their pixels for each other.
+        pixels = self._pixels(tile) if self._stride < self._taps else 2 * tile.rows
+        return sums + words * (pixels + self._channels * tile.columns) + 8
 
     def configurations(self, target: Target) -> Iterator[StemTile]:
         if target is FLOOR or not target.tile_registers:
@@ -136,8 +144,9 @@ class Stem(Family[StemTile]):
 
         with shader.scope("Tile", "locate_tile", number=number) as outer:
             offset = new_axis((tile.rows - 1) * self._stride + self._taps)
-            last = (self._across.extent - 1) * self._stride + self._taps - 1
-            position = minimum(band * tile.rows * self._stride + offset.index, last)
+            last = (self._across.extent - 1) * self._stride + self._width - 1
+            first = band * tile.rows * self._stride + self._tap_row.point[self._run] * self._taps
+            position = minimum(first + offset.index, last)
             point = {**on_line, **self._tap_row.point, **loops.under_window(len(loops.window) - 1, position)}
             head = "FACTORS load_input(Tile outer, int tap_row, int offset)"
             with shader.hook(head, outer, tap_row=tap_row, offset=offset) as hook:
