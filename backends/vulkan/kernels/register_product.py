@@ -20,6 +20,7 @@ from .selection import Family
 _TILES = ((1, 1), (2, 1), (1, 2), (4, 1), (2, 2), (3, 2), (4, 2), (6, 2), (7, 2), (4, 3), (8, 2), (4, 4), (7, 4))
 _SLICES = (1, 2, 4, 8, 16)
 _FEWEST_SLICE_TEXELS = 4
+_FEWEST_TEAMS = 4
 _FEWEST_LARGE_TILE_FLOPS = 5 * 10**6  # a driver is slow to compile a tile of more than _MOST_MODEST_TEXELS
 _MOST_MODEST_TEXELS = 8
 
@@ -74,12 +75,9 @@ class RegisterProduct(Family[RegisterTile]):
 
     def _is_legal(self, tile: RegisterTile, target: Target) -> bool:
         if tile.slices > 1:
-            has_work = self._depth >= tile.slices * _FEWEST_SLICE_TEXELS
-            if (
-                not has_work
-                or tile.slices > tile.threads // 4
-                or self._code.shared_bytes(tile) > target.shared_bytes // 2
-            ):
+            has_work = self._depth >= tile.slices * _FEWEST_SLICE_TEXELS and tile.teams >= _FEWEST_TEAMS
+            # Half of the shared memory, so that a core holds two workgroups.
+            if not has_work or self._code.shared_bytes(tile) > target.shared_bytes // 2:
                 return False
         return tile.rows * tile.columns == 1 or self._registers(tile) <= target.tile_registers
 

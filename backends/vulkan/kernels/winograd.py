@@ -197,9 +197,8 @@ class _Transformed:
 
     def transforms_seconds(self, target: Target, in_teams: bool) -> float:
         if (target, in_teams) not in self._seconds:
-            self._seconds[target, in_teams] = sum(
-                self._transform_seconds(axis, target, in_teams) for axis in self.channels
-            )
+            each = (self._transform_seconds(axis, target, in_teams) for axis in self.channels)
+            self._seconds[target, in_teams] = sum(each)
         return self._seconds[target, in_teams]
 
     def _transform_seconds(self, channel: Axis, target: Target, in_teams: bool) -> float:
