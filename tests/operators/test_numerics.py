@@ -108,6 +108,13 @@ def test_a_device_that_can_keep_nans_is_asked_to(device):
 DIVISIONS = {**named("floor_divide remainder fmod"), "trunc": lambda a, b: torch.div(a, b, rounding_mode="trunc")}
 
 
+def test_the_remainder_of_an_index_is_exact_however_large_the_quotient():
+    def repeats(x, y):
+        return [value.repeat(times) for value in (x, y) for times in (1023, 1025, 3000)]
+
+    check(repeats, (torch.randn(7), torch.randn(33)), variants=[BUFFERS], tolerance=0)
+
+
 def test_float_division_is_exact():
     divisors = torch.tensor([0.1, 0.3, 3, 7, 49, 1e-3, -0.7, -3, -41, 0, INF, -INF, NAN])
     dividends = torch.cat([torch.arange(-50, 50)[:, None] * divisors, torch.randn(20, 13) * 1000])

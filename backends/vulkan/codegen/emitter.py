@@ -190,7 +190,8 @@ class Emitter:
             return self.let("int", f"{left} >> {divisor // 2}")
         if atom.left.low < 0:
             return self.let("int", f"floor_divide({left}, {self.index(atom.right)})")
-        if divisor is not None and atom.left.high * divisor < 1 << _SHORT_BITS and atom.interval[1] < _SHORT_QUOTIENTS:
+        is_short = divisor is not None and atom.left.high * divisor < 1 << _SHORT_BITS
+        if divisor is not None and is_short and atom.left.high // divisor < _SHORT_QUOTIENTS:
             reciprocal = as_index(-(-(1 << _SHORT_BITS) // divisor))
             return self.let("int", f"int(uint({left}) * uint({self.shader.parameter(reciprocal)}) >> {_SHORT_BITS})")
         if divisor is not None and atom.left.high * divisor < 1 << 32:
