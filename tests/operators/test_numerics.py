@@ -112,7 +112,7 @@ def test_the_remainder_of_an_index_is_exact_however_large_the_quotient():
     def repeats(x, y):
         return [value.repeat(times) for value in (x, y) for times in (1023, 1025, 3000)]
 
-    check(repeats, (torch.randn(7), torch.randn(33)), variants=[BUFFERS], tolerance=0)
+    harness.check(repeats, (torch.randn(7), torch.randn(33)), variants=[harness.BUFFERS], tolerance=0)
 
 
 def test_float_division_is_exact():
