@@ -16,48 +16,76 @@ layout(constant_id = 0) const int SIDE = 16;  // of the device's square matrices
 layout(constant_id = 1) const int THREADS = 128;
 layout(local_size_x_id = 2) in;
 
-// Four halves. Sixteen spare bytes a row keep rows aligned and spread them over the banks.
-#define STAGED uvec2
-#define STRIDE_A (TILE_DEPTH + 2)
-#define STRIDE_B (TILE_COLUMNS + 2)
+#define STAGED uvec4
+#define DEPTH_FIRST_B true
+
+const int SIDE_UNITS = SIDE / 8;
+const int SIDE_TEXELS = SIDE / 4;
+const int SUBGROUPS = GRID_ROWS * GRID_COLUMNS;
+const int SUBGROUP_SIZE = THREADS / SUBGROUPS;
+const int OWN_ROWS = TILE_ROWS / GRID_ROWS / SIDE;
+const int OWN_TEXELS = TILE_COLUMNS / GRID_COLUMNS;
+const int OWN_COLUMNS = OWN_TEXELS / SIDE_TEXELS;
+
+// First the rows of a and then the columns of b, each along the depth, as matrix units read them. At the end it holds
+// a band of each subgroup's results. A spare unit in each line spreads the lines over the banks.
+const int STRIDE = TILE_DEPTH + 1;
+const int FIRST_B = TILE_ROWS * STRIDE;
+const int RESULT_STRIDE = OWN_TEXELS + (SUBGROUPS * SIDE * (OWN_TEXELS + 1) <= SHARED_UNITS ? 1 : 0);
+shared uvec4 tiles[SHARED_UNITS];
+
+void stage_a(int row, int depth, uvec4 unit) {
+  tiles[row * STRIDE + depth] = unit;
+}
+
+// One column of the two texels of halves that a unit holds.
+uint column_pair(uvec4 texels, int column) {
+  f16vec2 first = unpackFloat2x16(texels[column / 2]), second = unpackFloat2x16(texels[2 + column / 2]);
+  return packFloat2x16(f16vec2(first[column % 2], second[column % 2]));
+}
+
+// block[j] is column j, or with TRANSPOSES_B the four columns at depth 2 * j and then at the next.
+void stage_b(int column, int depth, uvec4 block[4]) {
+  [[unroll]] for (int j = 0; j < 4; ++j) {
+#if TRANSPOSES_B
+    uvec4 unit = uvec4(column_pair(block[0], j), column_pair(block[1], j), column_pair(block[2], j), column_pair(block[3], j));
+#else
+    uvec4 unit = block[j];
+#endif
+    tiles[FIRST_B + (4 * column + j) * STRIDE + depth] = unit;
+  }
+}
+
 #include "gemm_staging.glsl"
 
 #define MatrixA coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseA>
 #define MatrixB coopmat<float16_t, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseAccumulator>
 
-const int SIDE_TEXELS = SIDE / 4;
-const int MATRIX_TEXELS = SIDE * SIDE_TEXELS;
-const int SUBGROUP_SIZE = THREADS / (GRID_ROWS * GRID_COLUMNS);
-const int OWN_ROWS = TILE_ROWS / GRID_ROWS / SIDE;
-const int OWN_COLUMNS = TILE_COLUMNS / GRID_COLUMNS / SIDE_TEXELS;
-
-// A matrix's elements lie in no known order in its invocations, so the epilogue reads them from here.
-shared vec4 results[GRID_ROWS * GRID_COLUMNS * MATRIX_TEXELS];
-
 void main() {
-  Tile tile = own_tile();
-  int thread = int(gl_LocalInvocationID.x);
+  Tile tile = start_tile();
   int row = int(gl_SubgroupID / GRID_COLUMNS) * OWN_ROWS * SIDE;
-  int column = int(gl_SubgroupID % GRID_COLUMNS) * OWN_COLUMNS * SIDE_TEXELS;
+  int column = int(gl_SubgroupID % GRID_COLUMNS) * OWN_TEXELS;
+  int own_a = row * STRIDE;
+  int own_b = FIRST_B + 4 * column * STRIDE;
 
+  // From a constant, NVK's compiler lays the sums out unaligned, and copies them around every multiplication.
   Sums sums[OWN_ROWS * OWN_COLUMNS];
   [[unroll]] for (int i = 0; i < OWN_ROWS * OWN_COLUMNS; ++i) {
-    sums[i] = Sums(0.0);
+    sums[i] = coopMatMulAdd(MatrixA(0.0), MatrixB(0.0), Sums(0.0));
   }
-  fetch_tiles(tile, tile.first_depth, thread);
   for (int depth = tile.first_depth; depth < tile.end_depth; depth += TILE_DEPTH) {
-    stage_tiles(thread);
+    stage_tiles(tile, depth);
     barrier();
-    fetch_tiles(tile, depth + TILE_DEPTH, thread);
-    for (int k = 0; k < TILE_DEPTH; k += SIDE_TEXELS) {
+    fetch_tiles(tile, depth + TILE_DEPTH);
+    for (int k = 0; k < TILE_DEPTH; k += SIDE_UNITS) {
       MatrixB b[OWN_COLUMNS];
       [[unroll]] for (int j = 0; j < OWN_COLUMNS; ++j) {
-        coopMatLoad(b[j], tile_b, 4 * k * STRIDE_B + column + j * SIDE_TEXELS, STRIDE_B, gl_CooperativeMatrixLayoutRowMajor);
+        coopMatLoad(b[j], tiles, own_b + j * SIDE * STRIDE + k, STRIDE, gl_CooperativeMatrixLayoutColumnMajor);
       }
       [[unroll]] for (int i = 0; i < OWN_ROWS; ++i) {
         MatrixA a;
-        coopMatLoad(a, tile_a, (row + i * SIDE) * STRIDE_A + k, STRIDE_A, gl_CooperativeMatrixLayoutRowMajor);
+        coopMatLoad(a, tiles, own_a + i * SIDE * STRIDE + k, STRIDE, gl_CooperativeMatrixLayoutRowMajor);
         [[unroll]] for (int j = 0; j < OWN_COLUMNS; ++j) {
           sums[i * OWN_COLUMNS + j] = coopMatMulAdd(a, b[j], sums[i * OWN_COLUMNS + j]);
         }
@@ -66,22 +94,24 @@ void main() {
     barrier();
   }
 
-  // The outer loop stays rolled, so that the shader holds few copies of the epilogue.
-  int own_results = int(gl_SubgroupID) * MATRIX_TEXELS;
-  [[dont_unroll]] for (int matrix = 0; matrix < OWN_ROWS * OWN_COLUMNS; ++matrix) {
-    Sums chosen = sums[0];
-    [[unroll]] for (int i = 1; i < OWN_ROWS * OWN_COLUMNS; ++i) {
-      if (i == matrix) {
-        chosen = sums[i];
+  // A matrix's elements lie in no known order in its invocations, so the epilogue reads them from shared memory.
+  // The loops stay rolled, so that the shader holds one copy of the epilogue.
+  int own_results = int(gl_SubgroupID) * SIDE * RESULT_STRIDE;
+  [[dont_unroll]] for (int band = 0; band < OWN_ROWS; ++band) {
+    [[unroll]] for (int i = 0; i < OWN_ROWS; ++i) {
+      if (i == band) {
+        [[unroll]] for (int j = 0; j < OWN_COLUMNS; ++j) {
+          coopMatStore(sums[i * OWN_COLUMNS + j], tiles, own_results + j * SIDE_TEXELS, RESULT_STRIDE,
+                       gl_CooperativeMatrixLayoutRowMajor);
+        }
       }
     }
-    coopMatStore(chosen, results, own_results, SIDE_TEXELS, gl_CooperativeMatrixLayoutRowMajor);
-    subgroupBarrier();
-    [[unroll]] for (int first = 0; first < MATRIX_TEXELS; first += SUBGROUP_SIZE) {
-      int texel = first + int(gl_SubgroupInvocationID);
-      store_result(tile, row + matrix / OWN_COLUMNS * SIDE + texel / SIDE_TEXELS,
-                   column + matrix % OWN_COLUMNS * SIDE_TEXELS + texel % SIDE_TEXELS, results[own_results + texel]);
+    barrier();
+    [[dont_unroll]] for (int first = 0; first < SIDE * OWN_TEXELS; first += SUBGROUP_SIZE) {
+      uint texel = uint(first) + gl_SubgroupInvocationID;
+      int y = int(texel / OWN_TEXELS), x = int(texel % OWN_TEXELS);
+      store_result(tile, row + band * SIDE + y, column + x, uintBitsToFloat(tiles[own_results + y * RESULT_STRIDE + x]));
     }
-    subgroupBarrier();
+    barrier();
   }
 }

@@ -7,9 +7,25 @@
 #include "hooks.glsl"
 
 #define STAGED vec4
-#define STRIDE_A TILE_DEPTH
-#define STRIDE_B TILE_COLUMNS
+#define DEPTH_FIRST_B false
 #define THREADS (GRID_ROWS * GRID_COLUMNS)
+
+const int STRIDE_A = TILE_DEPTH;
+const int STRIDE_B = TILE_COLUMNS;
+shared vec4 tile_a[TILE_ROWS * STRIDE_A];
+shared vec4 tile_b[4 * TILE_DEPTH * STRIDE_B];
+
+void stage_a(int row, int depth, vec4 unit) {
+  tile_a[row * STRIDE_A + depth] = unit;
+}
+
+// block[k] holds the four columns at depth k.
+void stage_b(int column, int depth, vec4 block[4]) {
+  [[unroll]] for (int k = 0; k < 4; ++k) {
+    tile_b[(4 * depth + k) * STRIDE_B + column] = block[k];
+  }
+}
+
 #include "gemm_staging.glsl"
 
 layout(local_size_x = THREADS) in;
@@ -19,8 +35,7 @@ const int OWN_ROWS = TILE_ROWS / GRID_ROWS;
 const int OWN_COLUMNS = TILE_COLUMNS / GRID_COLUMNS;
 
 void main() {
-  Tile tile = own_tile();
-  int thread = int(gl_LocalInvocationID.x);
+  Tile tile = start_tile();
   int row = int(gl_LocalInvocationID.x / GRID_COLUMNS);
   int column = int(gl_LocalInvocationID.x % GRID_COLUMNS);
 
@@ -30,11 +45,10 @@ void main() {
       sums[i][j] = vec4(0.0);
     }
   }
-  fetch_tiles(tile, tile.first_depth, thread);
   for (int depth = tile.first_depth; depth < tile.end_depth; depth += TILE_DEPTH) {
-    stage_tiles(thread);
+    stage_tiles(tile, depth);
     barrier();
-    fetch_tiles(tile, depth + TILE_DEPTH, thread);
+    fetch_tiles(tile, depth + TILE_DEPTH);
     for (int k = 0; k < TILE_DEPTH; ++k) {
       mat4 b[OWN_COLUMNS];
       [[unroll]] for (int j = 0; j < OWN_COLUMNS; ++j) {

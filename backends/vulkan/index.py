@@ -211,6 +211,14 @@ class Symbol(Atom):
         return self.name
 
 
+class DeviceCores(Symbol):
+    """The device's shader cores, up to `high`, which also stands in where the driver does not tell."""
+
+
+def device_cores(most: int) -> Index:
+    return DeviceCores("cores", 1, most).index
+
+
 class Coordinate(Atom):
     """A position in [0, extent)."""
 

@@ -7,7 +7,20 @@ from functools import reduce
 from typing import Any
 
 from .errors import InvalidGraph
-from .index import Atom, Binary, Index, IndexLike, IsNegative, Maximum, Minimum, Quotient, Remainder, Symbol, as_index
+from .index import (
+    Atom,
+    Binary,
+    DeviceCores,
+    Index,
+    IndexLike,
+    IsNegative,
+    Maximum,
+    Minimum,
+    Quotient,
+    Remainder,
+    Symbol,
+    as_index,
+)
 from .ir import SymbolSource
 
 _OPERATIONS = {Quotient: "FloorDivide", Remainder: "Modulo", Minimum: "Minimum", Maximum: "Maximum"}
@@ -47,6 +60,8 @@ class SizeProgram:
         return reduce(lambda a, b: self._emit("Add", a, b), terms)
 
     def _atom(self, atom: Atom) -> int:
+        if isinstance(atom, DeviceCores):
+            return self._emit("Minimum", self._emit("DeviceCores", value=atom.high), self.slot(atom.high))
         if isinstance(atom, Symbol):
             source = self._symbols[atom]
             return self._emit(source.operation, source.argument, source.position)

@@ -37,6 +37,7 @@ class Target:
     dispatch_seconds: float  # estimate: a dispatch with its barrier
     matrix_rate: float = 0  # estimate: as half_rate, on cooperative matrices with fp32 sums
     cache_bandwidth: float = 0  # estimate: bytes a second from the last cache, where tiles are staged
+    load_seconds: float = 0  # estimate: from asking for a tile to having it staged
 
     def __repr__(self) -> str:
         return self.name
@@ -153,6 +154,7 @@ INTEGRATED = Target(
     dispatch_seconds=5e-6,
     matrix_rate=3,
     cache_bandwidth=5e11,
+    load_seconds=0.5e-6,
 )
 DISCRETE = Target(
     name="discrete",
@@ -177,6 +179,7 @@ DISCRETE = Target(
     dispatch_seconds=3e-6,
     matrix_rate=6,
     cache_bandwidth=3e12,
+    load_seconds=0.5e-6,
 )
 # A software driver's invocation is a SIMD lane, whose registers lie in the CPU's cache.
 SOFTWARE = Target(

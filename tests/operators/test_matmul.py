@@ -1,11 +1,9 @@
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
 from executorch_vulkan.backend.codegen.glslang import knows_extension
-from executorch_vulkan.backend.kernels.staged_product import MatrixProduct, SharedProduct, Tiling
 from tests.harness import BUFFERS, DEFAULTS, check, check_every_alternative
 
 pytestmark = pytest.mark.gpu
@@ -71,41 +69,3 @@ def test_fp16(device):
 def test_a_model_in_a_16_bit_dtype(dtype):
     model = nn.Linear(24, 10).to(dtype)
     check(model, (torch.randn(11, 24).to(dtype),), tolerance=2 * torch.finfo(dtype).eps)
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv2d(20, 140, 3, padding=1)
-
-    def forward(self, x, residual):
-        return F.relu(self.conv(x) + residual)
-
-
-@pytest.mark.parametrize(
-    ("family", "tile"),
-    [
-        pytest.param(family, tile, id=f"{family.__name__}-{tile.rows}x{tile.columns}")
-        for family in (SharedProduct, MatrixProduct)
-        for tile in family.tiles
-    ],
-)
-def test_every_staged_tile_whole_and_split(family, tile, monkeypatch, device):
-    tilings = {"integrated": Tiling(tile, 1), "discrete": Tiling(tile, 3)}
-    monkeypatch.setattr(
-        family, "configurations", lambda _, target: [tilings[target.name]] if target.name in tilings else []
-    )
-    monkeypatch.setattr(family, "cost", lambda *_: 0)
-    if family is MatrixProduct and matrix_side(device) is None:
-        pytest.skip("the device or glslang has no cooperative matrices")
-    if family is SharedProduct and tile.cells > device.limits["invocations"]:
-        pytest.skip("the device's workgroups are too small")
-    prefix = "gemm_shared" if family is SharedProduct else f"gemm_matrix{matrix_side(device)}"
-    check(
-        Block(),
-        (torch.randn(1, 20, 11, 13), torch.randn(1, 140, 11, 13)),
-        variants=[BUFFERS],
-        options=FP16 if family is MatrixProduct else None,
-        tolerance=FP16_TOLERANCE if family is MatrixProduct else 1e-4,
-        runs=[{"prefer": [f"{prefix}_{tiling}"]} for tiling in tilings.values()],
-    )

@@ -1,50 +1,173 @@
-"""The hooks by which gemm_staging.glsl fetches its tiles."""
+"""The hooks by which gemm_staging.glsl fetches its tiles: units of four floats, or of eight halves."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
 import torch
 
-from ..access import loads_whole_texels, vector_dimension
+from ..access import vector_dimension
 from ..codegen.emitter import ZERO, Emitter, Run
-from ..codegen.shader import Shader
+from ..codegen.shader import Context, Shader
 from ..expr import FLOAT, Choose, Expr, Load
-from ..index import as_index
+from ..index import Axis, Index, as_index, extents, indices, telescope
+from ..layout import Layout, fits_buffer
 from ..term import substitute
-from .base import Counter, axes_by_name, bind, signature
+from .base import Counter, bind
+from .product import Product
 
 
-def staging_hook(
-    shader: Shader, name: str, value: Expr, count: int | None, *, half: bool = False, **counters: Counter
-) -> None:
-    """A hook that returns an array of `count` texels, or just one; with `half`, each as four packed halves."""
-    texel = "uvec2" if half else "vec4"
-    result = texel if count is None else f"{texel}[{count}]"
-    bound, runs = bind(value, *counters.values())
-    with shader.hook(signature(result, name, counters), **axes_by_name(counters)) as hook:
-        texels = _stored_halves(hook, bound, runs) if half else None
-        if texels is None:
-            values = hook.values(bound, *runs, fill=ZERO)
-            texels = [hook.quad(FLOAT, values[i : i + 4]) for i in range(0, len(values), 4)]
-            texels = [f"encode_float16(saturate_float16({quad}))" if half else quad for quad in texels]
-        hook.line(f"return {result}({', '.join(texels)});")
+@dataclass(frozen=True)
+class StoredHalves:
+    """An operand that is an fp16 buffer read in whole texels, perhaps with zeros around it. Its bits need no work."""
+
+    load: Load
+    inside: Index
+    layout: Layout
+
+    @staticmethod
+    def of(value: Expr, along: Axis, depth: Axis, context: Context) -> StoredHalves | None:
+        """If the texels lie along that axis, and the depth is whole units."""
+        inside = as_index(1)
+        while isinstance(value, Choose) and value.otherwise is ZERO and along is depth:
+            inside &= value.condition
+            value = value.then
+        if not isinstance(value, Load) or depth.extent % 8 != 0 or depth in inside.axes:
+            return None
+        layout = context.layouts[value.tensor]
+        is_plain = layout.is_buffer and layout.dtype is torch.float16 and layout.is_aligned(value.tensor.shape)
+        is_whole = layout.packed is not None and vector_dimension(value.index, along) == layout.packed
+        return StoredHalves(value, inside, layout) if is_plain and is_whole else None
+
+    def texel(self, point: dict[Axis, Index]) -> Index:
+        (texel,), _ = self.layout.locate(self.load.tensor.shape, self.load.index)
+        return telescope(substitute(texel, point))
+
+    def two_texels(self, hook: Emitter, first: dict[Axis, Index], second: dict[Axis, Index]) -> str:
+        """In one load, if they are an aligned pair."""
+        accessor = hook.shader.accessor(self.load.tensor)
+        texel, following = self.texel(first), self.texel(second)
+        if following == texel + 1 and texel % 2 == 0:
+            return accessor.read_pair(hook.index(texel // 2))
+        return f"uvec4({accessor.read_bits(hook.index(texel))}, {accessor.read_bits(hook.index(following))})"
 
 
-def _stored_halves(hook: Emitter, value: Expr, runs: list[Run]) -> list[str] | None:
-    """The texels' own bits, if the value is an fp16 buffer read whole, perhaps with zeros around it."""
-    is_padded = isinstance(value, Choose) and value.otherwise is ZERO
-    load, inside = (value.then, value.condition) if isinstance(value, Choose) and is_padded else (value, as_index(1))
-    *outer, along = runs
-    if not isinstance(load, Load) or any(run.axis.extent % 4 != 0 for run in runs):
-        return None
-    layout = hook.shader.context.layouts[load.tensor]
-    is_whole = loads_whole_texels(value, along.axis) and vector_dimension(load.index, along.axis) == layout.packed
-    is_plain = layout.is_buffer and layout.dtype is torch.float16 and layout.is_aligned(load.tensor.shape)
-    if not (is_whole and is_plain) or any(run.axis in inside.axes for run in outer):
-        return None
-    if inside != 1:
-        zeros = "uvec2[4](uvec2(0), uvec2(0), uvec2(0), uvec2(0))" if outer else "uvec2(0)"
-        hook.line(f"if (!({hook.condition(substitute(inside, {along.axis: along.start}))})) return {zeros};")
-    (texel,), _ = layout.locate(load.tensor.shape, load.index)
-    points = [{run.axis: run.start + lane for run in outer} for lane in range(4 if outer else 1)]
-    accessor = hook.shader.accessor(load.tensor)
-    return [accessor.read_bits(hook.index(substitute(texel, {**point, along.axis: along.start}))) for point in points]
+def units_of_depth(product: Product, *, half: bool) -> Counter:
+    return Counter.of(product.depth.over, 8 if half else 4)
+
+
+def float_hooks(shader: Shader, product: Product) -> None:
+    depth = units_of_depth(product, half=False)
+    value, runs = bind(product.a, product.batch, product.row, depth)
+    with _hook_of_a(shader, product, depth, "vec4") as hook:
+        hook.line(f"return {hook.quad(FLOAT, hook.values(value, *runs, fill=ZERO))};")
+    value, runs = bind(product.b, product.batch, depth, product.column)
+    with _hook_of_b(shader, product, depth, "vec4") as hook:
+        hook.line(f"return vec4[4]({', '.join(_texels(hook, value, runs))});")
+
+
+def half_hooks(shader: Shader, product: Product) -> None:
+    depth, context = units_of_depth(product, half=True), product.context
+    value, (along,) = bind(product.a, product.batch, product.row, depth)
+    with _hook_of_a(shader, product, depth, "uvec4") as hook:
+        (unit,) = _units(hook, value, along)
+        hook.line(f"return {unit};")
+
+    weights = _along_depth(product) if derives_weights(product) else product.b
+    value, (columns, along) = bind(weights, product.batch, product.column, depth)
+    stored = StoredHalves.of(value, columns.axis, along.axis, context)
+    shader.define(TRANSPOSES_B=stored is not None)
+    with _hook_of_b(shader, product, depth, "uvec4") as hook:
+        if stored is None:
+            units = _units(hook, value, along, columns)
+        else:
+            points = [{columns.axis: columns.start, along.axis: along.start + k} for k in range(8)]
+            units = [stored.two_texels(hook, *points[k : k + 2]) for k in range(0, 8, 2)]
+        hook.line(f"return uvec4[4]({', '.join(units)});")
+
+
+def derives_weights(product: Product) -> bool:
+    """Whether to transpose the weights once at load. Not where another kernel would keep them as they are too."""
+    weights, loops = product.b, product.loops
+    if not (isinstance(weights, Load) and weights.tensor.is_constant) or product.row.count.static is None:
+        return False
+    shape = extents(_weight_axes(product))
+    return (
+        StoredHalves.of(weights, loops.column, loops.depth, product.context) is not None
+        and all(size.static is not None for size in shape)
+        and fits_buffer(shape, _row_major_halves(len(shape)), product.context.options)
+    )
+
+
+def _weight_axes(product: Product) -> tuple[Axis, ...]:
+    loops = product.loops
+    return *(axis for axis in loops.batch if axis in product.b.axes), loops.column, *loops.window, loops.depth
+
+
+def _row_major_halves(rank: int) -> Layout:
+    return Layout("buffer", tuple(range(rank)), torch.float16)
+
+
+def _along_depth(product: Product) -> Load:
+    axes = _weight_axes(product)
+
+    def element(*index: Index) -> Expr:
+        return substitute(product.b, dict(zip(axes, index, strict=True)))
+
+    return Load(product.context.derive(extents(axes), _row_major_halves(len(axes)), element), indices(axes))
+
+
+@contextmanager
+def _hook_of_a(shader: Shader, product: Product, depth: Counter, unit: str) -> Iterator[Emitter]:
+    with (
+        shader.scope("Row", "locate_row", batch=product.batch.axis, row=product.row.axis) as row,
+        shader.hook(f"{unit} load_a(Row outer, int depth)", row, depth=depth.axis) as hook,
+    ):
+        yield hook
+
+
+@contextmanager
+def _hook_of_b(shader: Shader, product: Product, depth: Counter, unit: str) -> Iterator[Emitter]:
+    with (
+        shader.scope("Column", "locate_column", batch=product.batch.axis, column=product.column.axis) as column,
+        shader.hook(f"{unit}[4] load_b(Column outer, int depth)", column, depth=depth.axis) as hook,
+    ):
+        yield hook
+
+
+def _texels(hook: Emitter, value: Expr, runs: Sequence[Run]) -> list[str]:
+    values = hook.values(value, *runs, fill=ZERO)
+    return [hook.quad(FLOAT, values[i : i + 4]) for i in range(0, len(values), 4)]
+
+
+def _units(hook: Emitter, value: Expr, along: Run, *columns: Run) -> list[str]:
+    """Eight halves along the depth: one such unit, or one for each of four columns."""
+    stored = StoredHalves.of(value, along.axis, along.axis, hook.shader.context)
+    if stored is None or any(run.axis in stored.inside.axes for run in columns):
+        first, second = (_packed_texels(hook, value, along.axis, along.start + k, columns) for k in (0, 4))
+        return [f"uvec4({low}, {high})" for low, high in zip(first, second, strict=True)]
+    lines = [{run.axis: run.point(lane, safe=True)} for run in columns for lane in range(4)] or [{}]
+    units = [hook.variable("uvec4", "uvec4(0)") for _ in lines]
+    with hook.block("" if stored.inside == 1 else f"if ({hook.condition(stored.inside)})"):
+        points = [[{**line, along.axis: along.start + k} for k in (0, 4)] for line in lines]
+        hook.assign(units, [stored.two_texels(hook, *pair) for pair in points])
+    return units
+
+
+def _packed_texels(hook: Emitter, value: Expr, depth: Axis, start: Index, columns: Sequence[Run]) -> list[str]:
+    """Four halves from `start` on, which are zeros if that is past the end."""
+
+    def packed() -> list[str]:
+        texels = _texels(hook, value, [*columns, Run(depth, start)])
+        return [f"encode_float16(saturate_float16({texel}))" for texel in texels]
+
+    inside = as_index(1) if start % 8 == 0 or depth.extent % 8 == 0 else start < depth.extent
+    if inside == 1:
+        return packed()
+    results = [hook.variable("uvec2", "uvec2(0)") for _ in range(4 if columns else 1)]
+    if inside != 0:
+        with hook.block(f"if ({hook.condition(inside)})"):
+            hook.assign(results, packed())
+    return results

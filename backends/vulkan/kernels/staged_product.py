@@ -10,21 +10,40 @@ from typing import Any
 
 from ..codegen.glslang import knows_extension
 from ..codegen.shader import Shader
-from ..expr import FLOAT, Load
-from ..index import Index, as_index, ceil_div, indices, minimum, new_axis
+from ..expr import FLOAT, Expr, Load, dequantized
+from ..index import (
+    Axis,
+    Index,
+    IndexLike,
+    as_index,
+    ceil_div,
+    clamp,
+    device_cores,
+    flatten,
+    indices,
+    maximum,
+    minimum,
+    new_axis,
+)
 from ..ir import Store
 from ..targets import DISCRETE, INTEGRATED, Target
 from . import estimate
 from .base import MATRIX_SHAPES, Alternative, Counter, Dispatch, load_hook, texel_store_hook
-from .product import Product
+from .product import MOST_VECTOR_ROWS, Product
 from .selection import Family, cheapest
-from .staged_loads import staging_hook
+from .staged_loads import StoredHalves, float_hooks, half_hooks, units_of_depth
 
 _FEW_ROWS = 96
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+_SHORT_CALLS = 0.2  # the share of calls taken to have the fewest rows, when their number is dynamic
+_SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _SHORTEST_SLICE = 128  # of depth; a shorter one does not pay for the dispatch that adds the slices up
 _COMBINE_THREADS = 128
 _ADDRESS_REGISTERS = 24  # of an invocation, beside its sums and factors
+# Instructions, as the lab counts them on NVIDIA and AMD.
+_STEP_INSTRUCTIONS = 30  # the barriers and counters of one staged tile
+_STORE_INSTRUCTIONS = 30  # a texel of the result
+_DEQUANTIZE_INSTRUCTIONS = 3  # an element
+_ROUND_INSTRUCTIONS = 9  # an element, to fp16
 
 
 @dataclass(frozen=True)
@@ -47,12 +66,28 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Split:
+    """How the depth is cut into slices, so that a product with few tiles fills the device that it finds itself on."""
+
+    most: int
+    workgroups_a_core: int
+    cores: int  # that it was chosen for
+
+    def count(self, tiles: IndexLike, cores: IndexLike) -> Index:
+        return clamp(as_index(cores) * self.workgroups_a_core // maximum(tiles, 1), 1, self.most)
+
+
+@dataclass(frozen=True)
 class Tiling:
     tile: Tile
-    splits: int
+    split: Split | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.tile.rows}x{self.tile.columns}" + (f"_split{self.split.most}" if self.split else "")
 
     def __str__(self) -> str:
-        return f"{self.tile.rows}x{self.tile.columns}" + (f"_split{self.splits}" if self.splits > 1 else "")
+        return self.name + (f"_{self.split.cores}x{self.split.workgroups_a_core}" if self.split else "")
 
 
 def staged_families(product: Product, most_rows: int | None = None) -> list[Family[Any]]:
@@ -63,10 +98,13 @@ def staged_families(product: Product, most_rows: int | None = None) -> list[Fami
 
 def few_rows_alternatives(product: Product) -> list[Alternative]:
     """A tile that suits the upper bound would leave most of a large GPU idle on a short prompt."""
-    rows = product.row.count
-    if rows.low > _FEW_ROWS or rows.high < 4 * _FEW_ROWS:
+    if not _has_few_rows_kernel(product):
         return []
     return cheapest(staged_families(product, _FEW_ROWS), product.context, with_floor=False)
+
+
+def _has_few_rows_kernel(product: Product) -> bool:
+    return product.row.count.low <= _FEW_ROWS and product.row.count.high >= 4 * _FEW_ROWS
 
 
 def with_matrix_twins(alternatives: Sequence[Alternative]) -> list[Alternative]:
@@ -108,6 +146,10 @@ class _StagedProduct(Family[Tiling]):
         rows = product.row.count
         self._rows = rows if most_rows is None else minimum(rows, most_rows)
         self._guard = as_index(1) if most_rows is None else rows <= most_rows
+        self._depth = units_of_depth(product, half=self.is_half)
+        self._unit = self._depth.lanes
+        is_after_few_rows = most_rows is None and _has_few_rows_kernel(product)
+        self._fewest_rows = min(max(rows.low, _FEW_ROWS if is_after_few_rows else MOST_VECTOR_ROWS), self._rows.high)
 
     @abstractmethod
     def _threads(self, tile: Tile) -> int: ...
@@ -120,85 +162,111 @@ class _StagedProduct(Family[Tiling]):
         """Of one invocation for one staged tile, with its reads of shared memory."""
 
     @abstractmethod
+    def _fetch_instructions(self, target: Target) -> tuple[float, float]:
+        """To bring one element of a, and one of b, to shared memory."""
+
+    @abstractmethod
+    def _load_hooks(self, shader: Shader, tile: Tile) -> None: ...
+
+    @abstractmethod
     def _alternative(self, tiling: Tiling, dispatch: Dispatch, combine: list[Dispatch]) -> Alternative: ...
 
     def _registers(self, tile: Tile) -> int:
         staged_words = tile.staged_elements // (2 if self.is_half else 1)
         return (tile.rows * tile.columns + 2 * staged_words) // self._threads(tile) + _ADDRESS_REGISTERS
 
-    def _tile_count(self, tile: Tile) -> Index:
+    def _fits(self, tile: Tile, target: Target) -> bool:
+        return self._shared_bytes(tile) <= target.shared_bytes and self._registers(tile) <= target.registers
+
+    def _tile_count(self, tile: Tile, rows: IndexLike) -> Index:
         product = self._product
-        return product.batch.count * ceil_div(self._rows, tile.rows) * ceil_div(product.column.count, tile.columns // 4)
+        return product.batch.count * ceil_div(rows, tile.rows) * ceil_div(product.column.count, tile.columns // 4)
 
     def configurations(self, target: Target) -> Iterator[Tiling]:
         if target not in (INTEGRATED, DISCRETE):
             return
-        most_splits = max(4 * self._product.depth.count.high // _SHORTEST_SLICE, 1)
+        most_splits = self._unit * self._depth.count.high // _SHORTEST_SLICE
         for tile in self.tiles:
-            if self._shared_bytes(tile) <= target.shared_bytes and self._registers(tile) <= target.registers:
-                yield from (Tiling(tile, splits) for splits in _SPLITS if splits <= most_splits)
+            if not self._fits(tile, target):
+                continue
+            yield Tiling(tile)
+            fewest_tiles = max(self._tile_count(tile, self._fewest_rows).high, 1)
+            for splits in _SPLITS:
+                workgroups_a_core = math.ceil(splits * fewest_tiles / target.cores)
+                if splits <= most_splits and workgroups_a_core * self._threads(tile) <= target.resident_invocations:
+                    yield Tiling(tile, Split(splits, workgroups_a_core, target.cores))
 
     def cost(self, configuration: Tiling, target: Target) -> float:
-        product, tile, splits = self._product, configuration.tile, configuration.splits
-        batches, rows = product.batch.count.high, self._rows.high
-        columns, depth = 4 * product.column.count.high, 4 * product.depth.count.high
-        threads = self._threads(tile)
-        workgroups = self._tile_count(tile).high * splits
-        steps = math.ceil(depth / splits / tile.depth)
-        element_bytes = 2 if product.is_half else 4
-        result_bytes = batches * rows * columns * element_bytes
-        staging = tile.staged_elements / 4 / threads * (2 * target.load_instructions + 1)
-        storing = tile.rows * tile.columns / 4 / threads * 8 * target.load_instructions
-        operand_bytes = batches * (rows * product.loops.depth.extent.high + depth * columns) * element_bytes
-        cached_bytes = workgroups * steps * tile.staged_elements * element_bytes
-        partial_bytes = 4 * splits * batches * rows * columns if splits > 1 else 0
-        cache_share = target.bandwidth / target.cache_bandwidth
+        longest = self._seconds(configuration, target, self._rows.high)
+        if self._rows.static is not None:
+            return longest
+        return (1 - _SHORT_CALLS) * longest + _SHORT_CALLS * self._seconds(configuration, target, self._fewest_rows)
+
+    def _seconds(self, tiling: Tiling, target: Target, rows: int) -> float:
+        product, tile, threads = self._product, tiling.tile, self._threads(tiling.tile)
+        tiles = self._tile_count(tile, rows).high
+        splits = tiling.split.count(tiles, target.cores).high if tiling.split else 1
+        steps = math.ceil(self._unit * self._depth.count.high / splits / tile.depth)
+        fetch_a, fetch_b = self._fetch_instructions(target)
+        fetching = tile.depth * (tile.rows * fetch_a + tile.columns * fetch_b) / threads
+        step = fetching + self._multiply_instructions(tile, target) + _STEP_INSTRUCTIONS
+        storing = tile.rows * tile.columns / 4 / threads * _STORE_INSTRUCTIONS
+        partial_bytes = 16 * splits * rows * (product.batch.count * product.column.count).high if splits > 1 else 0
+        cached_bytes = tiles * splits * steps * tile.staged_elements * (2 if product.is_half else 4) + partial_bytes
         seconds = estimate.seconds(
             target,
-            workgroups=workgroups,
+            workgroups=tiles * splits,
             threads=threads,
-            instructions=(steps + 1) * staging + steps * self._multiply_instructions(tile, target) + storing,
+            instructions=(steps + 1) * step + storing,
             registers=self._registers(tile),
-            moved_bytes=max(operand_bytes + result_bytes, (cached_bytes + partial_bytes) * cache_share),
+            moved_bytes=max(product.moved_bytes, cached_bytes * target.bandwidth / target.cache_bandwidth),
+            between_loads=step,
         )
+        # However few its instructions, a workgroup waits for one tile after another.
+        waiting = (steps + 1) * target.load_seconds
+        seconds = target.dispatch_seconds + math.hypot(seconds - target.dispatch_seconds, waiting)
         return seconds + (target.dispatch_seconds + partial_bytes / target.cache_bandwidth if splits > 1 else 0)
 
     def emit(self, configuration: Tiling) -> Alternative:
-        product, tile, splits = self._product, configuration.tile, configuration.splits
+        product, tile, split = self._product, configuration.tile, configuration.split
         shader = product.shader(self.file)
-        batch, half = product.batch, self.is_half
-        staging_hook(shader, "load_a", product.a, None, half=half, batch=batch, row=product.row, depth=product.depth)
-        staging_hook(shader, "load_b", product.b, 4, half=half, batch=batch, depth=product.depth, column=product.column)
-        shader.define(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns // 4, TILE_DEPTH=tile.depth // 4)
-        shader.define(GRID_ROWS=tile.grid_rows, GRID_COLUMNS=tile.grid_columns)
-        slice_depth = ceil_div(product.depth.count, splits * tile.depth // 4) * (tile.depth // 4)
-        shader.sizes(DEPTH=product.depth.count, SLICE_DEPTH=slice_depth, SPLITS=splits)
-        if splits == 1:
-            product.store_hook(shader)
-        combine = [self._combine(shader, splits)] if splits > 1 else []
+        self._load_hooks(shader, tile)
+        product.store_hook(shader)
+        tile_units = tile.depth // self._unit
+        shader.define(TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns // 4, TILE_DEPTH=tile_units)
+        shader.define(GRID_ROWS=tile.grid_rows, GRID_COLUMNS=tile.grid_columns, MAY_SPLIT=split is not None)
+        tiles = self._tile_count(tile, self._rows)
+        splits = split.count(tiles, device_cores(split.cores)) if split else as_index(1)
+        slice_depth = ceil_div(ceil_div(self._depth.count, tile_units), splits) * tile_units
+        shader.sizes(DEPTH=self._depth.count, SLICE_DEPTH=slice_depth, SPLITS=splits)
+        combine = [self._combine(shader, tile, split, splits)] if split else []
         dispatch = Dispatch(
             shader,
-            workgroups=self._tile_count(tile) * splits,
+            workgroups=tiles * splits,
             threads=self._threads(tile),
             shared_bytes=self._shared_bytes(tile),
             flops=product.flops * self._rows.high // max(product.row.count.high, 1),
         )
         return replace(self._alternative(configuration, dispatch, combine), guard=self._guard)
 
-    def _combine(self, shader: Shader, splits: int) -> Dispatch:
-        """Makes the shader store its slices, and returns the dispatch that adds them up."""
+    def _combine(self, shader: Shader, tile: Tile, split: Split, splits: Index) -> Dispatch:
+        """Lets the shader store its slices. The dispatch adds them up, and is empty where there is no split."""
         product = self._product
-        axes = [new_axis(size) for size in (product.batch.count * splits, self._rows, product.column.count * 4)]
-        partials = product.context.scratch([axis.extent for axis in axes])
+        sizes = (product.batch.count * split.most, self._rows, product.column.count * 4)
+        # A split never makes more workgroups than the cores have room for.
+        most_elements = split.cores * split.workgroups_a_core * tile.rows * tile.columns
+        partials = product.context.scratch([min(math.prod(sizes).high, most_elements)])
+        axes = [new_axis(size) for size in sizes]
+        index = (flatten(indices(axes), sizes),)
         counters = {"batch": Counter.of(axes[:1]), "row": Counter.of(axes[1:2]), "column": Counter.of(axes[2:], 4)}
-        texel_store_hook(shader, "store_out", partials, indices(axes), 2, Store.result(axes, FLOAT), "vec4", **counters)
+        texel_store_hook(shader, "store_partial", partials, index, 0, Store.result(axes, FLOAT), "vec4", **counters)
         combine = product.shader("gemm_combine.comp")
-        load_hook(combine, "load_partial", Load(partials, indices(axes)), None, **counters)
+        load_hook(combine, "load_partial", Load(partials, index), None, **counters)
         product.store_hook(combine)
         combine.define(THREADS=_COMBINE_THREADS)
         combine.sizes(SPLITS=splits)
-        texels = product.batch.count * product.row.count * product.column.count
-        return Dispatch(combine, ceil_div(texels, _COMBINE_THREADS), _COMBINE_THREADS)
+        texels = product.batch.count * self._rows * product.column.count
+        return Dispatch(combine, ceil_div(texels, _COMBINE_THREADS) * (splits > 1), _COMBINE_THREADS)
 
 
 class SharedProduct(_StagedProduct):
@@ -218,8 +286,15 @@ class SharedProduct(_StagedProduct):
         rows, columns = tile.rows // tile.grid_rows, tile.columns // tile.grid_columns
         return tile.depth * (rows * columns + (rows + columns) / 4 * target.load_instructions)
 
+    def _fetch_instructions(self, target: Target) -> tuple[float, float]:
+        unit = estimate.load_instructions(target) / self._unit
+        return unit, unit + (_DEQUANTIZE_INSTRUCTIONS if dequantized(self._product.b) else 0)
+
+    def _load_hooks(self, shader: Shader, tile: Tile) -> None:
+        float_hooks(shader, self._product)
+
     def _alternative(self, tiling: Tiling, dispatch: Dispatch, combine: list[Dispatch]) -> Alternative:
-        return Alternative(f"gemm_shared_{tiling}", [dispatch, *combine])
+        return Alternative(f"gemm_shared_{tiling.name}", [dispatch, *combine])
 
 
 class MatrixProduct(_StagedProduct):
@@ -227,7 +302,9 @@ class MatrixProduct(_StagedProduct):
 
     file = "gemm_matrix.comp"
     tiles = (
-        Tile(128, 128, 32, 2, 4),
+        Tile(256, 128, 32, 4, 2),
+        Tile(128, 128, 32, 2, 2),
+        Tile(128, 64, 32, 2, 2),
         Tile(64, 64, 64, 2, 2),
         Tile(128, 32, 32, 4, 1),
         Tile(32, 64, 64, 2, 2),
@@ -239,19 +316,39 @@ class MatrixProduct(_StagedProduct):
     def features(self, configuration: Tiling) -> tuple[str, ...]:
         return "Float16", "CooperativeMatrix"
 
+    def _fits(self, tile: Tile, target: Target) -> bool:
+        """A target's registers are its poorest member's, which has no matrices of this shape."""
+        return self._shared_bytes(tile) <= target.shared_bytes
+
     def _threads(self, tile: Tile) -> int:
         return tile.cells * self._subgroup
 
     def _shared_bytes(self, tile: Tile) -> int:
-        staged = tile.rows * (tile.depth + 8) + tile.depth * (tile.columns + 8)
-        return 2 * staged + 4 * tile.cells * self._side**2
+        staged = 2 * (tile.rows + tile.columns) * (tile.depth + 8)
+        results = 4 * tile.cells * self._side * tile.columns // tile.grid_columns
+        return max(staged, results)
 
     def _multiply_instructions(self, tile: Tile, target: Target) -> float:
         rows, columns = tile.rows // tile.grid_rows, tile.columns // tile.grid_columns
         reads = (rows + columns) / 8 * target.load_instructions
         return tile.depth * (rows * columns / target.matrix_rate + reads) / self._subgroup
 
+    def _fetch_instructions(self, target: Target) -> tuple[float, float]:
+        product, depth = self._product, self._product.loops.depth
+
+        def instructions(value: Expr, *axes: Axis) -> float:
+            is_stored = any(StoredHalves.of(value, axis, depth, product.context) for axis in axes)
+            work = (0 if is_stored else _ROUND_INSTRUCTIONS) + (_DEQUANTIZE_INSTRUCTIONS if dequantized(value) else 0)
+            return estimate.load_instructions(target) / self._unit + work
+
+        return instructions(product.a, depth), instructions(product.b, depth, product.loops.column)
+
+    def _load_hooks(self, shader: Shader, tile: Tile) -> None:
+        shader.define(SHARED_UNITS=self._shared_bytes(tile) // 16)
+        half_hooks(shader, self._product)
+
     def _alternative(self, tiling: Tiling, dispatch: Dispatch, combine: list[Dispatch]) -> Alternative:
         specialization = (self._side, dispatch.threads, dispatch.threads)
         dispatch = replace(dispatch, specialization=specialization, subgroup_size=self._subgroup)
-        return Alternative(f"gemm_matrix{self._side}_{tiling}", [dispatch, *combine], matrix_shape=(self._side,) * 3)
+        name = f"gemm_matrix{self._side}_{tiling.name}"
+        return Alternative(name, [dispatch, *combine], matrix_shape=(self._side,) * 3)
