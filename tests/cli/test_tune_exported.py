@@ -227,6 +227,7 @@ def problems(scale, most_rows=70):
 """
 
 
+@pytest.mark.slow
 def test_problems_have_the_same_keys_in_another_process_and_others_at_another_size(tmp_path, monkeypatch):
     script = PROBLEMS.replace("NAME", "tokens") + "print(*problems(0.25))"
     monkeypatch.setenv("PYTHONHASHSEED", "12345")

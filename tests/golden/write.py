@@ -19,23 +19,23 @@ class Model(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.table, self.linear = nn.Embedding(11, 64), nn.Linear(64, 24)
-        self.convolution = nn.Conv2d(16, 16, 3, padding=1)
+        self.table, self.linear = nn.Embedding(11, 256), nn.Linear(256, 8)
+        self.convolution = nn.Conv2d(32, 32, 3, padding=1)
         self.register_buffer("calls", torch.tensor(2.0))
 
     def forward(self, ids):
         self.calls += 1
-        image = self.table(ids).view(1, -1, 4, 16).permute(0, 3, 1, 2)
-        rows = self.convolution(image).permute(0, 2, 3, 1).reshape(-1, 64)
+        image = self.table(ids).view(1, -1, 8, 32).permute(0, 3, 1, 2)
+        rows = self.convolution(image).permute(0, 2, 3, 1).reshape(-1, 256)
         return self.linear(rows) * self.calls
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     stem = Path(__file__).with_name(f"v{FORMAT_VERSION}")
-    model, calls = Model(), [(torch.randint(11, (length,)),) for length in (200, 1, 13)]
+    model, calls = Model(), [(torch.randint(11, (length,)),) for length in (80, 5, 13)]
     with stem.with_suffix(".pte").open("xb") as file:
-        file.write(lower(model, calls[0], OPTIONS, dynamic_shapes=[{0: Dim("length", min=1, max=200)}]).pte)
+        file.write(lower(model, calls[0], OPTIONS, dynamic_shapes=[{0: Dim("length", min=5, max=80)}]).pte)
     arrays = {}
     for number, (inputs, outputs) in enumerate(zip(calls, eager(model, calls), strict=True)):
         arrays.update({f"input{number}": inputs[0].numpy(), f"output{number}": outputs[0].numpy()})
