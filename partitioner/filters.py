@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from ..backend.lowering.nodes import module_stack
-from ..backend.lowering.own_operators import NAMESPACE
+from ..backend.lowering.own_operators import is_own_operator
 from ..backend.lowering.registry import aten_operator, operator_name
 
 
@@ -56,7 +56,7 @@ class Filters:
 
     def objection(self, node: Node) -> str | None:
         name = operator_name(node.target)
-        if name.startswith(f"{NAMESPACE}."):
+        if is_own_operator(node.target):
             return None  # it has passed as the node that it stands for
         if self.blocks(name):
             return "in operator_blocklist"

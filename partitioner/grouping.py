@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from ..backend.errors import Unsupported
 from ..backend.ir import Graph
+from ..backend.lowering.own_operators import is_own_operator
 from ..backend.lowering.program import introduce_inputs
 from ..backend.lowering.symbols import SYMBOLIC, Sizes
 from ..backend.options import Options
@@ -48,6 +49,7 @@ def _by_depth(graph: torch.fx.Graph, declined: dict[Node, str], constants: set[N
     supported = {node for node in graph.nodes if node.op == "call_function" and node not in declined}
     # Constants and sizes join the partition that first needs them, and form none by themselves.
     helpers = {node for node in supported if node in constants or isinstance(node.meta.get("val"), SYMBOLIC)}
+    helpers -= {node for node in helpers if is_own_operator(node.target)}  # the CPU cannot run these
     depth: dict[Node, int] = {}
     on_gpu: set[Node] = set()
     for node in graph.nodes:

@@ -16,8 +16,8 @@ from ..backend.lowering.own_operators import define_operator
 from ..backend.lowering.registry import LOWERINGS
 from ..backend.options import Options
 from ..backend.rewrites.editor import constant_nodes
+from .edits import copy_graph, with_graph
 from .filters import Filters
-from .retarget import copy_graph, with_graph
 from .support import Support
 
 aten = torch.ops.aten

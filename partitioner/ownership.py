@@ -2,50 +2,104 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
-from torch.export.graph_signature import OutputKind
+from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node
 
 from ..backend.lowering.host_reads import element_reads
+from ..backend.lowering.states import cannot_share, stored_placeholders
 
 TAG = "delegation_tag"
 
+# A delegate that only writes state has no result, and would be removed as dead code.
+torch.fx.node.has_side_effect(executorch_call_delegate)
+
+
+def contested_constants(constants: set[Node], partitions: list[list[Node]]) -> set[Node]:
+    """The stored constants that a partition reads and cannot have, so that they must arrive at run time.
+
+    ExecuTorch duplicates a constant that has users on both sides of a boundary, unless one has it in a list.
+    """
+    homes = {node: number for number, nodes in enumerate(partitions) for node in nodes}
+    return {
+        node
+        for node in constants
+        if node.op == "placeholder"
+        and len({homes.get(user) for user in node.users}) > 1
+        and any(_is_in_list(node, user) for user in node.users)
+    }
+
+
+def _is_in_list(node: Node, user: Node) -> bool:
+    arguments = (*user.args, *user.kwargs.values())
+    return any(isinstance(argument, (list, tuple)) and node in argument for argument in arguments)
+
 
 def tag_constants(program: ExportedProgram, constants: set[Node]) -> None:
-    """ExecuTorch duplicates a constant that has users on both sides of a partition's boundary."""
     for node in program.graph.find_nodes(op="placeholder"):
         tags = [user.meta[TAG] for user in node.users if TAG in user.meta]
-        if node in constants and tags and all(user.op != "output" for user in node.users):
+        if node in constants and tags:
             node.meta[TAG] = tags[0]
 
 
-def tag_states(program: ExportedProgram) -> list[str]:
-    """Give a partition each buffer that it alone reads and writes. Returns a note on each that the host keeps."""
-    signature = program.graph_signature
-    results = program.graph.output_node().args[0]
-    placeholders = {
-        signature.inputs_to_buffers.get(node.name): node for node in program.graph.find_nodes(op="placeholder")
-    }
+def tag_states(program: ExportedProgram, common: set[str], *, shares_state: bool) -> list[str]:
+    """Give a partition each buffer that it alone reads and writes. Returns a note on each that the host keeps.
+
+    Other methods use the `common` buffers too. Unless we share those, the host does as `share_mutable_buffers` says.
+    """
+    results: Any = program.graph.output_node().args[0]
+    values = _new_values(program)
+    returns_tensor = any(
+        spec.kind is not OutputKind.BUFFER_MUTATION and isinstance(spec.arg, TensorArgument)
+        for spec in program.graph_signature.output_specs
+    )
     notes = []
-    for spec, value in zip(signature.output_specs, results, strict=True):
-        if spec.kind is not OutputKind.BUFFER_MUTATION or (buffer := placeholders.get(spec.target)) is None:
+    for target, buffer in stored_placeholders(program):
+        value = values.get(target)
+        if value is None and not (target in common and buffer.users):
             continue
-        tags = {node.meta.get(TAG) for node in (value, *buffer.users)}
-        buffer.meta["et_init_buffer"] = True  # if the host keeps it, ExecuTorch would leave out its first value
-        if tags == {None}:
-            continue
-        if results.count(value) > 1 or buffer in results:
-            cause = "its value is also a result"
-        elif len(tags) > 1 or value.op == "placeholder":
-            cause = "it is used outside one partition"
-        elif any(user.op != "output" and user.meta.get(TAG) not in tags for user in value.users):
-            cause = "its new value is read outside its partition"
-        elif any(TAG in read.meta for read, _ in element_reads(buffer)):
-            cause = "the host takes a number from it"
-        elif not buffer.users:
-            cause = "nothing reads it"
-        else:
+        if value is not None:
+            buffer.meta["et_init_buffer"] = True  # if the host keeps it, ExecuTorch would leave out its first value
+        tags = {node.meta.get(TAG) for node in (value, *buffer.users) if node is not None}
+        cause = _why_on_host(buffer, value, tags, results) if returns_tensor else "the method returns no tensor"
+        if target in common and shares_state and cause is not None:
+            raise cannot_share(target, cause)
+        if target in common and not shares_state:
+            cause = "other methods use it too, and share_state is not set"
+        if cause is None:
             buffer.meta[TAG] = tags.pop()
-            continue
-        notes.append(f"the buffer {spec.target} stays on the host and is copied on every call, because {cause}")
+        elif tags != {None}:
+            notes.append(f"the buffer {target} stays on the host and is copied on every call, because {cause}")
     return notes
+
+
+def _new_values(program: ExportedProgram) -> Mapping[str | None, Node]:
+    results: Any = program.graph.output_node().args[0]
+    pairs = zip(program.graph_signature.output_specs, results, strict=True)
+    return {spec.target: value for spec, value in pairs if spec.kind is OutputKind.BUFFER_MUTATION}
+
+
+def _why_on_host(buffer: Node, value: Node | None, tags: set[str | None], results: tuple[Any, ...]) -> str | None:
+    if buffer in results or (value is not None and results.count(value) > 1):
+        return "its value is also a result"
+    if len(tags) > 1 or None in tags or (value is not None and value.op == "placeholder"):
+        return "it is used outside one partition"
+    if value is not None and any(user.op != "output" and user.meta.get(TAG) not in tags for user in value.users):
+        return "its new value is read outside its partition"
+    if any(TAG in read.meta for read, _ in element_reads(buffer)):
+        return "the host takes a number from it"
+    return None
+
+
+def buffers_on_host(program: ExportedProgram) -> Iterator[tuple[str, bool]]:
+    """Each buffer that no one partition of this method has to itself, and whether the method writes it."""
+    values = _new_values(program)
+    for target, buffer in stored_placeholders(program):
+        is_owned = TAG in buffer.meta and all(user.meta.get(TAG) == buffer.meta[TAG] for user in buffer.users)
+        if not is_owned and (buffer.users or target in values):
+            yield target, target in values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import operator
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,20 +13,29 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.graph_module import get_control_flow_submodules
 from torch.export import ExportedProgram
+from torch.fx import Node
 
-from ..backend.compiler import OPTIONS_KEY, VulkanAotBackend
+from ..backend.compiler import VulkanAotBackend
+from ..backend.lowering.dim_orders import mark_mislabelled_results
 from ..backend.lowering.nodes import source_line
 from ..backend.lowering.registry import operator_name
-from ..backend.lowering.symbols import declared_range
+from ..backend.lowering.states import mark_states
+from ..backend.lowering.symbols import declared_range, remember_empty_sizes
 from ..backend.options import Options
 from ..backend.rewrites.editor import constant_nodes
+from ..backend.sharing import HOST_BUFFERS_KEY, OPTIONS_KEY
+from .calibration_inputs import distribute_calls, fitting_calls
+from .cpu_kernels import missing_kernels
 from .filters import Filters
 from .grouping import boundary_objections, group, own_constants
+from .methods import Methods
 from .non_core import retarget_non_core
-from .ownership import TAG, tag_constants, tag_states
+from .ownership import TAG, buffers_on_host, contested_constants, tag_constants, tag_states
 from .report import Declined, Report
+from .results import reorder_results
 from .retarget import retarget_attention
 from .support import Support
+from .writes import protect_writes, refuse_lost_writes
 
 
 class VulkanPartitioner(Partitioner):
@@ -47,40 +57,78 @@ class VulkanPartitioner(Partitioner):
         self.options = Options.parse(compile_options)
         self.report = Report()
         self._filters = Filters(operator_blocklist, operator_allowlist, nn_module_blocklist, nn_module_allowlist)
-        self._delegation = DelegationSpec(
-            VulkanAotBackend.__name__, [CompileSpec(OPTIONS_KEY, self.options.to_bytes())]
-        )
+        self._methods = Methods()
+
+    def __call__(self, exported_program: ExportedProgram) -> PartitionResult:
+        Methods.close()
+        return self.partition(exported_program)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        program = retarget_non_core(exported_program, self.options, self._filters)
+        self._methods = Methods.join(exported_program, shares_state=self.options.share_state)
+        remember_empty_sizes(exported_program)
+        program = protect_writes(exported_program, shares_state=self.options.share_state)
+        program = reorder_results(program)
+        program = retarget_non_core(program, self.options, self._filters)
         return retarget_attention(program, self.options, self._filters)
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        tags: dict[str, DelegationSpec] = {}
+        refuse_lost_writes(exported_program)
+        common_states = self._methods.common_states()
+        mark_states(exported_program, common_states)
+        tags: list[str] = []
         for graph in _graphs(exported_program.graph_module):
-            constants = constant_nodes(graph, exported_program)
-            for nodes in self._partitions(graph, constants, exported_program.range_constraints):
-                tags[tag := f"vulkan_{len(tags)}"] = self._delegation
+            mark_mislabelled_results(graph)
+            partitions, constants = self._partition_graph(graph, exported_program)
+            for nodes in partitions:
+                tags.append(tag := f"vulkan_{len(tags)}")
                 for node in nodes:
                     node.meta[TAG] = tag
                 self.report.partitions += 1
                 self.report.delegated_nodes += sum(node.target is not operator.getitem for node in nodes)
             if graph is exported_program.graph:
                 tag_constants(exported_program, constants)
-        self.report.notes += tag_states(exported_program)
-        for note in _unbounded_dimensions(exported_program):
+        self.report.notes += tag_states(exported_program, common_states, shares_state=self.options.share_state)
+        if self.options.fp16_calibration:
+            calls = fitting_calls(
+                exported_program, self.options.fp16_calibration, is_only_method=len(self._methods) == 1
+            )
+            distribute_calls(exported_program, calls, self.report.notes)
+        nodes = [node for graph in _graphs(exported_program.graph_module) for node in graph.nodes]
+        on_cpu = [node for node in nodes if node.op == "call_function" and TAG not in node.meta]
+        for note in (*_unbounded_dimensions(exported_program), *missing_kernels(on_cpu)):
             self.report.notes.append(note)
             warnings.warn(note, stacklevel=2)
-        return PartitionResult(exported_program, tags)
+        return PartitionResult(exported_program, dict.fromkeys(tags, self._delegation(exported_program)))
 
-    def _partitions(
-        self, graph: torch.fx.Graph, constants: set[torch.fx.Node], ranges: Mapping[Any, Any]
-    ) -> list[list[torch.fx.Node]]:
+    def _delegation(self, program: ExportedProgram) -> DelegationSpec:
+        specs = [CompileSpec(OPTIONS_KEY, self.options.to_bytes())]
+        if self.options.share_state and (on_host := dict(buffers_on_host(program))):
+            specs.append(CompileSpec(HOST_BUFFERS_KEY, json.dumps(on_host).encode()))
+        return DelegationSpec(VulkanAotBackend.__name__, specs)
+
+    def _partition_graph(self, graph: torch.fx.Graph, program: ExportedProgram) -> tuple[list[list[Node]], set[Node]]:
+        """The partitions, and the constants that they may hold."""
+        at_run_time: set[Node] = set()
+        while True:
+            constants = constant_nodes(graph, program, at_run_time)
+            partitions, declined = self._group(graph, constants, program.range_constraints)
+            if not (contested := contested_constants(constants, partitions)):
+                break
+            at_run_time |= contested
+        for node in graph.nodes:
+            name = operator_name(node.target)
+            if node in declined and name not in ("getitem", "executorch_call_delegate"):
+                self.report.declined.append(Declined(node.name, name, declined[node], source_line(node)))
+        return partitions, constants
+
+    def _group(
+        self, graph: torch.fx.Graph, constants: set[Node], ranges: Mapping[Any, Any]
+    ) -> tuple[list[list[Node]], dict[Node, str]]:
         support = Support(self.options, self._filters, ranges, constants)
         objections = ((node, support.objection(node)) for node in graph.nodes if node.op == "call_function")
         declined = {node: reason for node, reason in objections if reason is not None}
 
-        def check(nodes: list[torch.fx.Node]) -> dict[torch.fx.Node, str]:
+        def check(nodes: list[Node]) -> dict[Node, str]:
             # A constant that is computed elsewhere arrives at run time, so its readers cannot be folded after all.
             own = own_constants(nodes, constants)
             again, foreign = Support(self.options, self._filters, ranges, own), constants - own
@@ -88,12 +136,7 @@ class VulkanPartitioner(Partitioner):
             refused = {node: reason for node, reason in readers if reason is not None}
             return refused or boundary_objections(nodes, constants, ranges, self.options)
 
-        partitions = group(graph, declined, constants, check)
-        for node in graph.nodes:
-            name = operator_name(node.target)
-            if node in declined and name not in ("getitem", "executorch_call_delegate"):
-                self.report.declined.append(Declined(node.name, name, declined[node], source_line(node)))
-        return partitions
+        return group(graph, declined, constants, check), declined
 
 
 def _graphs(module: torch.fx.GraphModule) -> Iterator[torch.fx.Graph]:

@@ -5,7 +5,6 @@ That operator has no kernel on the CPU, so a node is only retargeted once it has
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.fx.operator_schemas import normalize_function
 
 from ..backend.lowering.attention import ATTENTION
 from ..backend.options import Options
-from ..backend.rewrites.editor import constant_nodes
+from .edits import copy_graph, with_graph
 from .filters import Filters
 from .support import Support
 
@@ -32,28 +31,11 @@ def retarget_attention(program: ExportedProgram, options: Options, filters: Filt
     """A copy with the accepted nodes retargeted. The caller's program may yet be lowered for another backend."""
     if not program.graph.find_nodes(op="call_function", target=_SDPA) or any(map(filters.blocks, _PARTS)):
         return program
-    constants = {node.name for node in constant_nodes(program.graph, program)}
     graph, support = copy_graph(program), Support(options, filters, program.range_constraints, set())
     for node in graph.find_nodes(op="call_function", target=_SDPA):
-        # Attention on constants alone is folded at export, and might be left outside every partition.
-        if node.name not in constants and filters.objection(node) is None:
+        if filters.objection(node) is None:
             _retarget(node, support)
     return with_graph(program, graph)
-
-
-def copy_graph(program: ExportedProgram) -> torch.fx.Graph:
-    graph = copy.deepcopy(program.graph)
-    for node, original in zip(list(graph.nodes), program.graph.nodes, strict=True):
-        node.name = original.name  # the signature names nodes, and a copy renames those that shadow builtins
-    return graph
-
-
-def with_graph(program: ExportedProgram, graph: torch.fx.Graph) -> ExportedProgram:
-    module = torch.fx.GraphModule(program.graph_module, graph)
-    module.meta.update(program.graph_module.meta)
-    retargeted = copy.copy(program)
-    retargeted._graph_module = module
-    return retargeted
 
 
 def _retarget(node: Node, support: Support) -> None:

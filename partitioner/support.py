@@ -13,9 +13,9 @@ from torch.utils import _pytree as pytree
 
 from ..backend.errors import Unsupported
 from ..backend.ir import Graph, Tensor
+from ..backend.lowering.dim_orders import is_row_major
 from ..backend.lowering.host_reads import ASSERTION, element_reads
 from ..backend.lowering.nodes import is_functionalized, lower_node
-from ..backend.lowering.program import dim_order
 from ..backend.lowering.quantized_ranges import FLOAT64_SCALES
 from ..backend.lowering.registry import operator_name
 from ..backend.lowering.symbols import SYMBOLIC, Sizes
@@ -24,12 +24,6 @@ from ..backend.options import Options
 from ..backend.passes.verify import verify_node
 from .filters import Filters
 from .representation_sets import RepresentationSet, representation_sets
-
-
-def _is_row_major(node: Node) -> bool:
-    tensor = node.meta["val"]
-    order = [dim for dim in dim_order(tensor) if not isinstance(tensor.shape[dim], int) or tensor.shape[dim] != 1]
-    return order == sorted(order)
 
 
 class Support:
@@ -70,7 +64,7 @@ class Support:
             if node.args[0] not in self._host_reads:
                 raise Unsupported("ExecuTorch removes assertions")
             return
-        if operator_name(node.target) == "aten.as_strided_copy.default" and not _is_row_major(node.all_input_nodes[0]):
+        if operator_name(node.target) == "aten.as_strided_copy.default" and not is_row_major(node.all_input_nodes[0]):
             raise Unsupported("its strides refer to memory that is not row-major")
         is_narrowed = operator_name(node.target) in FLOAT64_SCALES or (
             node.target is operator.getitem and node.args[0] in self._folded

@@ -64,6 +64,27 @@ float times_zero(float x, float zero) {
   return is_finite(x) ? uintBitsToFloat((floatBitsToUint(x) ^ floatBitsToUint(zero)) & 0x80000000u) : FLOAT_NAN;
 }
 
+// Not regrouped or fused with their neighbours. In a function, `precise` does not spread to the operands.
+float rounded_add(float a, float b) {
+  precise float result = a + b;
+  return result;
+}
+
+float rounded_subtract(float a, float b) {
+  precise float result = a - b;
+  return result;
+}
+
+float rounded_multiply(float a, float b) {
+  precise float result = a * b;
+  return result;
+}
+
+float rounded_divide(float a, float b) {
+  precise float result = a / b;
+  return result;
+}
+
 // An int that sorts as PyTorch sorts floats: the zeros equal, every NaN last.
 int sort_key(float x) {
   int size = int(magnitude_bits(x));

@@ -11,24 +11,28 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 
 from .assembler import Assembler
+from .calibration import calibrate
+from .errors import Unsupported
 from .ir import Graph
 from .lowering.program import lower_program
+from .lowering.states import cannot_share, state_names
 from .options import Options
 from .passes.attention import fuse_attention
 from .passes.binding import copy_excess_operands
 from .passes.cleanup import remove_result_copies
 from .passes.fusion import fuse
 from .passes.in_place import update_in_place
+from .passes.precision import keep_unsafe_in_fp32
 from .passes.quantized import read_quantized_activations
 from .passes.representations import assign_representations
 from .passes.schedule import schedule
 from .passes.splits import group_splits
 from .passes.verify import verify
 from .rewrites import rewrite
+from .samples import partition_samples
 from .serialize import serialize
+from .sharing import Partition, agree_on_precision, find_shared_states
 from .targets import Target
-
-OPTIONS_KEY = "options"
 
 
 class VulkanAotBackend(BackendDetails):
@@ -36,9 +40,35 @@ class VulkanAotBackend(BackendDetails):
 
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
-        given = next((spec.value for spec in compile_specs if spec.key == OPTIONS_KEY), b"{}")
-        options = Options.from_bytes(given)
+        options = Partition.of("", edge_program, compile_specs).options
         return assemble(optimized_graph(edge_program, options), options)
+
+    @classmethod
+    def preprocess_multimethod(
+        cls, edge_programs: dict[str, list[ExportedProgram]], compile_specs: dict[str, list[list[CompileSpec]]]
+    ) -> dict[str, list[PreprocessResult]]:
+        partitions = [
+            Partition.of(method, program, specs)
+            for method, programs in edge_programs.items()
+            for program, specs in zip(programs, compile_specs[method], strict=True)
+        ]
+        shared = find_shared_states(partitions)
+        graphs = [(_graph_with_shared_states(partition, shared), partition.options) for partition in partitions]
+        agree_on_precision(graphs, shared)
+        results: dict[str, list[PreprocessResult]] = {method: [] for method in edge_programs}
+        for partition in partitions:
+            results[partition.method].append(assemble(*graphs.pop(0)))  # which frees its folded constants
+        return results
+
+
+def _graph_with_shared_states(partition: Partition, shared: set[str]) -> Graph:
+    try:
+        return optimized_graph(partition.program, partition.options)
+    except Unsupported as refusal:
+        # After to_edge, the partitioner took a buffer that only other methods write for a constant.
+        if names := sorted(shared & state_names(partition.program)):
+            raise cannot_share(", ".join(names), f"in the method {partition.method}: {refusal}") from refusal
+        raise
 
 
 def _run(step: Callable[..., Any], graph: Graph, *args: Any) -> Any:
@@ -49,6 +79,7 @@ def _run(step: Callable[..., Any], graph: Graph, *args: Any) -> Any:
 
 def optimized_graph(program: ExportedProgram, options: Options) -> Graph:
     """The part of compiling that all plans share. It rewrites `program`."""
+    samples = partition_samples(program)
     if options.fuse:
         rewrite(program, options)
     graph = lower_program(program, options)
@@ -58,6 +89,9 @@ def optimized_graph(program: ExportedProgram, options: Options) -> Graph:
         _run(fuse_attention, graph)
         _run(read_quantized_activations, graph)
         _run(fuse, graph)
+    _run(keep_unsafe_in_fp32, graph, options)
+    if samples is not None:
+        _run(calibrate, graph, program, samples, options)
     _run(copy_excess_operands, graph)
     return graph
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 import torch
 
 from .errors import InvalidGraph, Unsupported
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 FLOAT, INT, LONG, BOOL = torch.float32, torch.int32, torch.int64, torch.bool
 _NARROW_INTEGERS = (torch.int8, torch.uint8, torch.int16)
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_WORD = 1 << 31  # no index in a shader reaches this
 _PREDICATES = {"less", "less_equal", "equal", "isnan", "isinf"}
 _REINTERPRETATIONS = {"float_from_bits": FLOAT, "float_from_half_bits": FLOAT, "bits_from_float": INT}
 
@@ -298,7 +300,8 @@ def _lookup(value: Expr, extent: Index, failure: str) -> Index:
 def constant(value: Number, dtype: torch.dtype) -> Const:
     kind = kind_of(dtype)
     if kind is FLOAT:
-        return Const(float(value), kind)
+        with np.errstate(over="ignore"):
+            return Const(float(np.float32(value)), kind)
     if kind is BOOL:
         return Const(bool(value), kind)
     limits = torch.iinfo(dtype)
@@ -317,12 +320,19 @@ def cast(value: ExprLike, dtype: torch.dtype) -> Expr:
         value = value.value
     if isinstance(value, (bool, int, float)):
         return constant(value, dtype)
+    if isinstance(value, Index) and not value.varies and max(map(abs, value.interval)) >= _WORD:
+        value = _in_two_words(value)
     if isinstance(value, Load) and value.tensor.dtype == dtype:
         return value
     result = FromIndex(value, kind) if isinstance(value, Index) else value
     if result.kind is not kind:
         result = Op("cast", (result,), kind)
     return apply(f"wrap_{dtype_name(dtype)}", result) if dtype in _NARROW_INTEGERS else result
+
+
+def _in_two_words(size: Index) -> Expr:
+    """The host computes sizes in 64 bits, and passes them in 32."""
+    return FromIndex(size // _WORD, LONG) * _WORD + FromIndex(size % _WORD, LONG)
 
 
 def round_to(value: ExprLike, dtype: torch.dtype) -> Expr:
@@ -359,6 +369,13 @@ def _is(value: Expr, number: Number) -> bool:
     return isinstance(value, Const) and value.value == number
 
 
+def _is_neutral(name: str, addend: Expr) -> bool:
+    """Adding 0.0, or subtracting -0.0, turns -0.0 into 0.0."""
+    if not (isinstance(addend, Const) and addend.value == 0):
+        return False
+    return addend.kind is not FLOAT or (math.copysign(1, addend.value) < 0) == (name == "add")
+
+
 def apply(name: str, *values: ExprLike) -> Expr:
     """A primitive on values of one kind; plain numbers and indices take that kind."""
     args = _unify(name, values)
@@ -372,7 +389,7 @@ def apply(name: str, *values: ExprLike) -> Expr:
         return Op("times_zero", args[::-1] if _is(args[0], 0) else args, FLOAT)
     if name == "subtract" and args[0].kind is FLOAT and args[0] is args[1]:
         return apply("abs", args[0]) * 0
-    if name in ("add", "subtract") and _is(args[1], 0):
+    if name in ("add", "subtract") and _is_neutral(name, args[1]):
         return args[0]
     if name in ("less", "less_equal") and all(isinstance(a, (Const, FromIndex)) and a.kind is LONG for a in args):
         left, right = (a.index if isinstance(a, FromIndex) else as_index(a.value) for a in args)  # type: ignore[attr-defined]

@@ -52,12 +52,18 @@ class Origin:
     module: str = ""
     source: str = ""
     debug_handles: tuple[int, ...] = ()
+    absorbed: tuple[str, ...] = ()  # the names of the other FX nodes that are fused into it
+    needs_fp32: bool = False  # even under force_fp16
 
     def after(self, earlier: Origin) -> Origin:
         """The origin of a node that has absorbed an earlier one."""
         operators = tuple(dict.fromkeys(earlier.operators + self.operators))
         handles = tuple(dict.fromkeys(earlier.debug_handles + self.debug_handles))
-        return dataclasses.replace(self, operators=operators, debug_handles=handles)
+        absorbed = tuple(dict.fromkeys((*earlier.absorbed, earlier.name, *self.absorbed)))
+        needs_fp32 = self.needs_fp32 or earlier.needs_fp32
+        return dataclasses.replace(
+            self, operators=operators, debug_handles=handles, absorbed=absorbed, needs_fp32=needs_fp32
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,6 +204,7 @@ class Argument:
 
     value: Tensor | Index
     dim_order: tuple[int, ...] = ()
+    memory_order: tuple[int, ...] = ()  # where the kernel that writes an input ignores its dim order
 
 
 @dataclass(frozen=True)
@@ -215,6 +222,7 @@ class Graph:
     inputs: list[Argument] = field(default_factory=list)
     outputs: list[Argument] = field(default_factory=list)
     states: dict[Tensor, Tensor] = field(default_factory=dict)  # each state, and its value after the call
+    stored_as_fp16: dict[Tensor, bool] = field(default_factory=dict)  # where the precision pass has no choice
     symbols: dict[Symbol, SymbolSource] = field(default_factory=dict)
     requirements: dict[Index, str] = field(default_factory=dict)  # conditions on sizes, with what they mean
     computed: dict[Tensor, str] = field(default_factory=dict)  # the FX node whose value a tensor holds, for `verify`

@@ -10,10 +10,13 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .targets import TARGETS, Target
 from .tuning_results import Verdict, read_results, verdicts
+
+if TYPE_CHECKING:
+    from .ir import Origin
 
 STORAGES = ("buffer", "texture_2d", "texture_3d")
 PACKINGS = ("width_packed", "height_packed", "channels_packed")
@@ -97,6 +100,12 @@ def _verdicts(name: str, value: Any) -> tuple[Verdict, ...]:
         raise TypeError(f"option {name!r} takes a path or a list of paths, not {value!r}") from None
 
 
+def _calls(name: str, value: Any) -> tuple[tuple[Any, ...], ...]:
+    if not isinstance(value, (tuple, list)) or not all(isinstance(call, (tuple, list)) for call in value):
+        raise TypeError(f"option {name!r} takes a list of tuples of inputs, such as [(x,), (y,)]")
+    return tuple(map(tuple, value))
+
+
 def _option(default: Any, parse: Callable[[str, Any], Any], text: str) -> Any:
     return field(default=default, metadata={"parse": parse, "help": text})
 
@@ -105,6 +114,9 @@ def _option(default: Any, parse: Callable[[str, Any], Any], text: str) -> Any:
 class Options:
     force_fp16: bool = _option(False, _flag, "store weights and activations in fp16; sums accumulate in fp32")
     fp32_modules: tuple[str, ...] = _option((), _texts, "paths of modules that force_fp16 leaves in fp32")
+    fp16_calibration: tuple[tuple[Any, ...], ...] = _option(
+        (), _calls, "the inputs of some calls; what would go wrong on them in fp16 stays in fp32"
+    )
     storage_type_override: str | None = _option(
         None, _choice(STORAGES), "buffer, texture_2d or texture_3d: use this storage wherever a tensor fits it"
     )
@@ -148,10 +160,13 @@ class Options:
                 raise ValueError(f"unknown option {name!r}; did you mean {_nearest(str(name), known)!r}?")
             if value is not None:
                 values[name] = known[name].metadata["parse"](name, value)
+        if values.get("fp16_calibration") and not values.get("force_fp16"):
+            raise ValueError("option 'fp16_calibration' needs force_fp16=True")
         return cls(**values)
 
     def to_bytes(self) -> bytes:
-        changed = {name: value for name, value in vars(self).items() if value != getattr(Options, name)}
+        shipped = vars(dataclasses.replace(self, fp16_calibration=()))
+        changed = {name: value for name, value in shipped.items() if value != getattr(Options, name)}
         return json.dumps(changed).encode()
 
     @classmethod
@@ -165,6 +180,10 @@ class Options:
     def is_half(self, module: str) -> bool:
         """Whether force_fp16 applies to the module with this path."""
         return self.force_fp16 and not any(f"{module}.".startswith(f"{path}.") for path in self.fp32_modules)
+
+    def allows_half(self, origin: Origin) -> bool:
+        """Whether force_fp16 applies to a node."""
+        return self.is_half(origin.module) and not origin.needs_fp32
 
     def texture_extents(self, dimensions: int) -> tuple[int, ...]:
         floor = (FLOOR_TEXTURE_2D,) * 2 if dimensions == 2 else (FLOOR_TEXTURE_3D,) * 3

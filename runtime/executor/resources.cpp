@@ -134,6 +134,10 @@ Error Resources::take_shared(const Program& program, const Selection& selection,
     if (key == nullptr || key->size() == 0 || description.name() == nullptr) continue;
     *lease = {nullptr, device_.get(), origin, key->str(), description.name()->str()};
     if (state_mutex_ == nullptr) state_mutex_ = shared.state_mutex(*lease);
+    if (const auto other = shared.find_mismatch(*lease); other != nullptr) {
+      return fail(Error::InvalidProgram, "two methods cannot share a state: one has %s, and the other %s",
+                  other->name.c_str(), lease->name.c_str());
+    }
     lease->state = shared.find_state(*lease);
     if (lease->state == nullptr) continue;
     buffers_[i] = lease->state->buffer;

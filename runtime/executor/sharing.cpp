@@ -90,6 +90,16 @@ std::shared_ptr<StateBuffer> SharedResources::find_state(const StateLease& wante
   return nullptr;
 }
 
+std::shared_ptr<StateLease> SharedResources::find_mismatch(const StateLease& wanted) const {
+  const auto buffer_name = [](const StateLease& lease) { return lease.name.substr(0, lease.name.find(": ")); };
+  for (const auto& weak : leases_) {
+    auto lease = weak.lock();
+    if (lease == nullptr || lease->name == wanted.name || !may_share(*lease, wanted)) continue;
+    if (buffer_name(*lease) == buffer_name(wanted)) return lease;
+  }
+  return nullptr;
+}
+
 std::shared_ptr<std::mutex> SharedResources::state_mutex(const StateLease& wanted) const {
   for (const auto& weak : leases_) {
     const auto lease = weak.lock();

@@ -4,6 +4,7 @@
 #include <executorch_vulkan/backend.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <optional>
@@ -65,6 +66,20 @@ Error check_array(const Array& array, const TensorInfo& info, size_t index) {
   return Error::Ok;
 }
 
+// ExecuTorch's share_mutable_buffers gives every method a second arena, of one size, and leaves no other mark.
+bool shares_mutable_buffers(Module& module) {
+  const auto names = module.method_names();
+  if (!names.ok()) return false;
+  std::vector<int64_t> sizes;
+  for (const std::string& name : *names) {
+    const auto meta = module.method_meta(name);
+    if (!meta.ok() || meta->num_memory_planned_buffers() == 0) continue;
+    if (meta->num_memory_planned_buffers() != 2) return false;
+    sizes.push_back(*meta->memory_planned_buffer_size(1));
+  }
+  return sizes.size() > 1 && std::equal(sizes.begin() + 1, sizes.end(), sizes.begin());
+}
+
 }  // namespace
 
 Session::Session(const Request& request)
@@ -82,6 +97,10 @@ Error Session::load() {
   const std::string earlier = last_error();
   RETURN_IF_ERROR(explain(module_->load(executorch::runtime::Program::Verification::InternalConsistency), earlier,
                           "read " + request_.model));
+  if (shares_mutable_buffers(*module_)) {
+    module_ = std::make_unique<Module>(request_.model, request_.data_files, Module::LoadMode::Mmap, nullptr, nullptr,
+                                       nullptr, /*share_memory_arenas=*/true);
+  }
   const auto names = module_->method_names();
   for (const Call& call : request_.calls) {
     if (names.ok() && names->count(call.method) == 0) {

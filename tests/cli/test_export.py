@@ -43,6 +43,14 @@ def test_the_options_reach_the_compiler(command, saved, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, atol=1e-4)
 
 
+def test_calibration_from_files(command, tmp_path):
+    x = torch.randn(2, 32)
+    torch.export.save(torch.export.export(torch.nn.Linear(32, 16), (x,)), tmp_path / "linear.pt2")
+    np.savez(tmp_path / "loud.npz", x.numpy() * 1e5)
+    flags = ["--force-fp16", "--fp16-calibration", tmp_path / "loud.npz"]
+    assert "overflows" in command("export", tmp_path / "linear.pt2", *flags).out
+
+
 def test_external_weights(command, saved, tmp_path):
     pt2, x, expected = saved
     pte = tmp_path / "wave.pte"

@@ -144,15 +144,17 @@ class Accessor:
         bits = f"uvec2({self._encode(f'{QUAD_TYPES[self.kind]}({value})')}).x"
         return [f"STORE_BITS({words}[{word}], {bits}, {bit}, {8 * dtype.itemsize})"]
 
-    def declaration(self, binding: int, base: str) -> list[str]:
-        """`base` is the tensor's offset in the binding, in texels."""
+    def declaration(self, binding: int, base: str, *, is_binding_written: bool) -> list[str]:
+        """`base` is the tensor's offset in the binding, in texels. Other tensors may be in that binding."""
         element, image, _ = _FORMATS[self.layout.dtype]
         if not self.layout.is_buffer:
             prefix, suffix = "u" * image.endswith("ui"), self.layout.storage[-2:].upper()
             if self.writes:
                 return [f"layout(binding = {binding}, {image}) writeonly uniform {prefix}image{suffix} {self.name};"]
             return [f"layout(binding = {binding}) uniform {prefix}sampler{suffix} {self.name};"]
-        access = "readonly" if not self.writes else "coherent" if self.reads and self.uses_words else ""
+        # Metal takes one `readonly` alias to mean that the whole binding is const.
+        is_coherent = self.writes and self.reads and self.uses_words
+        access = "readonly" if not is_binding_written else "coherent" if is_coherent else ""
         if self.is_constant and not self.writes:
             access += " restrict"  # lets the driver move and merge its loads across stores
         head = f"layout(binding = {binding}, std430) {access} buffer"

@@ -58,7 +58,7 @@ from ..index import (
 from ..ir import Tensor
 from ..term import substitute
 from .folds import combine, start_values
-from .primitives import QUAD_TYPES, SCALAR_TYPES, conversion, literal, template
+from .primitives import QUAD_TYPES, SCALAR_TYPES, conversion, literal, needs_rounding, template
 
 if TYPE_CHECKING:
     from .scope import Scope
@@ -237,7 +237,8 @@ class Emitter:
             source = value.args[-1].kind
             if value.name == "cast":
                 return [self.let(SCALAR_TYPES[value.kind], conversion(x, source, value.kind)) for (x,) in lanes]
-            return [self.primitive(value.name, source, *args, result=value.kind) for args in lanes]
+            name = f"rounded_{value.name}" if needs_rounding(value) else value.name
+            return [self.primitive(name, source, *args, result=value.kind) for args in lanes]
         if isinstance(value, Load):
             return self._load(value, runs)
         if isinstance(value, Choose):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import Unsupported
-from ..expr import BOOL, FLOAT, INT, LONG, Const, dtype_name
+from ..expr import BOOL, FLOAT, INT, LONG, Const, Expr, Op, dtype_name
 
 SCALAR_TYPES = {FLOAT: "float", INT: "int", LONG: "uvec2", BOOL: "bool"}
 QUAD_TYPES = {FLOAT: "vec4", INT: "ivec4", LONG: "uvec2[4]", BOOL: "bvec4"}
@@ -21,6 +21,7 @@ def _calls(arity: int, **functions: str) -> dict[str, str]:
 
 
 _ARITHMETIC = {"add": "{0} + {1}", "subtract": "{0} - {1}", "multiply": "{0} * {1}", "negate": "-{0}"}
+_SUMS = ("add", "subtract")
 _BITWISE = {"and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}"}
 _FLOAT_FUNCTIONS = {
     "divide": "{0} / {1}",
@@ -45,6 +46,7 @@ _TEMPLATES: dict[torch.dtype, dict[str, str]] = {
         **_calls(2, maximum="maximum", minimum="minimum", copysign="copy_sign", times_zero="times_zero"),
         **_calls(2, less="float_less", less_equal="float_less_equal", equal="float_equal"),
         **_calls(3, clip="clip"),
+        **_calls(2, **{f"rounded_{name}": f"rounded_{name}" for name in (*_SUMS, "multiply", "divide")}),
     },
     INT: {
         **_ARITHMETIC,
@@ -79,6 +81,29 @@ _TEMPLATES: dict[torch.dtype, dict[str, str]] = {
 }
 # The rest cost about one instruction. Fusion will not repeat these.
 COSTLY = frozenset(_FLOAT_FUNCTIONS)
+
+
+def needs_rounding(op: Op) -> bool:
+    """Whether a driver could change the result by regrouping, as in (x + c) - c, x + 0.0 and x * huge * tiny."""
+    if op.kind is not FLOAT:
+        return False
+    if op.name in _SUMS:
+        terms = map(_unscaled, op.args)
+        return any(t.name in _SUMS if isinstance(t, Op) else isinstance(t, Const) and t.value == 0 for t in terms)
+    return _scaled(op) is not None and _scaled(_scaled(op)) is not None
+
+
+def _scaled(value: Expr | None) -> Expr | None:
+    """What the value is a constant multiple of."""
+    if not isinstance(value, Op) or value.name not in ("multiply", "divide"):
+        return None
+    left, right = value.args
+    return left if isinstance(right, Const) else right if isinstance(left, Const) and value.name == "multiply" else None
+
+
+def _unscaled(value: Expr) -> Expr:
+    inner = value.args[0] if isinstance(value, Op) and value.name == "negate" else _scaled(value)
+    return value if inner is None else _unscaled(inner)
 
 
 def template(name: str, kind: torch.dtype) -> str:

@@ -167,13 +167,14 @@ class Shader:
     def hooks(self, places: Mapping[Tensor, tuple[int, int | None]], uniform_binding: int) -> tuple[str, list[int]]:
         """The generated file and the push constants, given each tensor's binding and any byte offset in it."""
         push, declarations = list(self.push), []
+        written = {places[tensor][0] for tensor, accessor in self.accessors.items() if accessor.writes}
         for tensor, accessor in self.accessors.items():
             binding, offset = places[tensor]
             base = str((offset or 0) // (4 * accessor.layout.dtype.itemsize))
             if offset is not None and len(push) < PUSH_WORDS:
                 push.append(int(base))
                 base = f"p{len(push) - 1}"
-            declarations += accessor.declaration(binding, base)
+            declarations += accessor.declaration(binding, base, is_binding_written=binding in written)
         if push:
             declarations.append(
                 f"layout(push_constant) uniform Push {{ {' '.join(f'int p{i};' for i in range(len(push)))} }};"

@@ -146,7 +146,7 @@ class _Kernels:
         options, layouts = self._context.options, self._context.layouts
         q, k, v = (self._node.operands[name].value for name in "qkv")
         is_half = all(isinstance(value, Load) and value.tensor.dtype is torch.float16 for value in (q, k, v))
-        may_halve = is_half or options.is_half(self._node.origin.module)
+        may_halve = is_half or options.allows_half(self._node.origin)
         if not may_halve or not knows_extension("GL_KHR_cooperative_matrix"):
             return
         in_range = all(isinstance(value, Load) and layouts[value.tensor].dtype is torch.float16 for value in (k, v))

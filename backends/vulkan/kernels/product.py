@@ -71,7 +71,7 @@ class Product:
         self.depth = Counter.of((*self.loops.window, self.loops.depth), 4)
         self.flops = 32 * (self.batch.count * self.row.count * self.column.count * self.depth.count).high
         # Whether the factors may be rounded to fp16.
-        self.is_half = node.output.dtype is torch.float16 or context.options.is_half(node.origin.module)
+        self.is_half = node.output.dtype is torch.float16 or context.options.allows_half(node.origin)
 
     @property
     def has_vector_kernel(self) -> bool:

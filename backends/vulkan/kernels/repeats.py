@@ -88,7 +88,7 @@ class _Form:
         if isinstance(value, Axis):
             return Axis, self._describe(value.extent)
         if isinstance(value, Origin):
-            return self._context.options.is_half(value.module)
+            return self._context.options.allows_half(value)
         if isinstance(value, (tuple, list)):
             return tuple(map(self._describe, value))
         if isinstance(value, Mapping):

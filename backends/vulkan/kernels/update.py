@@ -13,6 +13,10 @@ from ..term import replace
 from .base import Alternative, Counter, Dispatch, bind, first_element
 from .movement import THREADS
 
+# Estimates, for the budget of a submission.
+_BUSY_INVOCATIONS = 4096
+_FLOPS_PER_STEP = 16  # a load of the index, and a dependent load and store
+
 
 def _texel_axis(node: Update, layout: Layout) -> Axis | None:
     """A parallel axis along which the update writes whole texels."""
@@ -54,4 +58,7 @@ def update_alternatives(node: Update, context: Context) -> list[Alternative]:
                 hook.store_texel(node.output, (texel,), values)
     shader.define(THREADS=THREADS)
     shader.sizes(POINTS=point.count, STEPS=step.count)
-    return [Alternative("update", [Dispatch(shader, ceil_div(point.count, THREADS), THREADS)])]
+    # Steps run one after another, so they take as long with few points as with enough to fill the GPU.
+    width = max(point.count.high, _BUSY_INVOCATIONS) if node.serial else point.count.high
+    work = width * step.count.high * _FLOPS_PER_STEP
+    return [Alternative("update", [Dispatch(shader, ceil_div(point.count, THREADS), THREADS, flops=work)])]

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..expr import FLOAT, LONG, cast, kind_of, round_to
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from ..expr import FLOAT, INT, LONG, cast, kind_of, round_to
 from ..index import Index, as_index
 from .builder import Builder
 from .registry import lowers
-from .values import Value
+from .values import Constant, Stored, StoredSize, Value
 
 _LARGEST_COORDINATE = (1 << 31) - 1
 
@@ -20,7 +23,9 @@ def full(op: Builder, _size: Any, value: Any) -> Value:
 
 @lowers("aten.scalar_tensor.default", on_constants="keep")
 def scalar_tensor(op: Builder, value: Any) -> Value:
-    return full(op, (), value)
+    result = full(op, (), value)
+    is_size = isinstance(result, Stored) and isinstance(value, Index) and op.dtype is INT
+    return StoredSize(result.tensor, value) if is_size else result  # type: ignore[attr-defined]
 
 
 @lowers(
@@ -34,7 +39,12 @@ def empty(op: Builder, *_: Any) -> Value:
 
 
 @lowers("aten.arange.start_step", on_constants="keep")
-def arange(op: Builder, start: Any, _end: Any, step: Any) -> Value:
+def arange(op: Builder, start: Any, end: Any, step: Any) -> Value:
+    start, step = (int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, step))
+    are_numbers = isinstance(start, (int, float)) and isinstance(step, (int, float))
+    if op.dtype.is_floating_point and are_numbers and isinstance(start + step, float):
+        return op.map(_fractions(op, start, end, step).at)
+
     def element(position: Index) -> Any:
         if isinstance(start, (int, Index)) and isinstance(step, (int, Index)):
             # As a coordinate it can simplify the loads and comparisons that use it.
@@ -45,3 +55,15 @@ def arange(op: Builder, start: Any, _end: Any, step: Any) -> Value:
         return round_to(cast(position, kind) * cast(step, kind) + cast(start, kind), op.dtype)
 
     return op.map(element)
+
+
+def _fractions(op: Builder, start: float, end: Any, step: float) -> Constant:
+    """PyTorch computes these in double precision, so they are stored."""
+    count = op.shape[0].high
+    last = end if isinstance(end, (int, float)) else start + (count - 0.5) * step
+    return Constant(op.origin.name, [count], op.dtype, lambda: _real_arange(start, last, step, op.dtype))
+
+
+def _real_arange(start: float, end: float, step: float, dtype: torch.dtype) -> torch.Tensor:
+    with unset_fake_temporarily():
+        return torch.arange(start, end, step, dtype=dtype)

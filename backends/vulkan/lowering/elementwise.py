@@ -14,16 +14,27 @@ from ..expr import BOOL, FLOAT, LONG, Const, Expr, ExprLike, apply, cast, fail_i
 from ..index import Index
 from .builder import Builder
 from .registry import lowers
-from .values import Value
+from .values import Constant, StoredSize, Value
 
 _LARGEST_MULTIPLIED_POWER = 16
+
+
+def require_single_precision(operand: Value, dtype: torch.dtype) -> None:
+    """A float64 constant is stored in fp32, which is right only where PyTorch would round it too."""
+    if operand.dtype is torch.float64 and (dtype is torch.float64 or not dtype.is_floating_point):
+        raise Unsupported("needs a float64 constant in its full precision")
 
 
 def element(operand: Any, index: tuple[Any, ...], dtype: torch.dtype) -> Expr:
     """A tensor or scalar operand at the coordinates of the broadcast result."""
     if not isinstance(operand, Value):
         return cast(operand, dtype)
+    if isinstance(operand, StoredSize):
+        return cast(operand.size, dtype)
+    require_single_precision(operand, dtype)
     value = operand.broadcast_at(*index)
+    if dtype is FLOAT and not isinstance(operand, Constant) and operand.dtype in (torch.float16, torch.bfloat16):
+        value = round_to(value, operand.dtype)  # fused, it would keep bits that the wider result shows
     return value if operand.dtype is dtype else cast(value, dtype)
 
 
@@ -181,21 +192,6 @@ def gelu(op: Builder, x: Value, approximate: str) -> Value:
     return pointwise(op, lambda x: x * apply("sigmoid", x * (scale + x * x * (scale * 0.044715))), x)
 
 
-def _register_comparison(name: str, compare: Callable[[Expr, Expr], Expr]) -> None:
-    @lowers(*_both_overloads(name))
-    def lower(op: Builder, *operands: Any) -> Value:
-        dtype = common_dtype(*operands)
-        return op.map(lambda *index: compare(*(round_to(element(x, index, dtype), dtype) for x in operands)))
-
-
-_register_comparison("eq", _primitive("equal"))
-_register_comparison("ne", lambda a, b: ~apply("equal", a, b))
-_register_comparison("lt", lambda a, b: a < b)
-_register_comparison("le", lambda a, b: a <= b)
-_register_comparison("gt", lambda a, b: a > b)
-_register_comparison("ge", lambda a, b: a >= b)
-
-
 def is_nan(x: Expr) -> Expr:
     return apply("isnan", x) if x.kind is FLOAT else cast(False, BOOL)
 
@@ -223,6 +219,8 @@ def select_where(op: Builder, condition: Value, a: Value, b: Value) -> Value:
 
 @lowers("aten._to_copy.default", "dim_order_ops._to_dim_order_copy.default", on_constants="expand")
 def convert(op: Builder, x: Value) -> Value:
+    if isinstance(x, StoredSize):
+        return op.map(lambda: round_to(x.size, op.dtype))
     return op.map(lambda *index: x.at(*index) if x.dtype is op.dtype else round_to(x.at(*index), op.dtype))
 
 

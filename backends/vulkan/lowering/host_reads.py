@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from .builder import Builder
+from .dim_orders import is_row_major
 from .registry import lowers, operator_name
 
 ASSERTION = "aten._assert_scalar.default"
@@ -17,12 +18,13 @@ _RESHAPES = (
     *("aten.view_copy.default", "aten.squeeze_copy.dims", "aten.squeeze_copy.dim", "aten.unsqueeze_copy.default"),
     *("aten.alias_copy.default", "aten.clone.default", "dim_order_ops._clone_dim_order.default"),
 )
+_SPLITS = ("aten.unbind_copy.int", "aten.split_copy.Tensor", "aten.split_with_sizes_copy.default")
 
 
 def element_reads(source: Node) -> Iterator[tuple[Node, int]]:
     """Each node that takes one element of an integer tensor as a number, with that element's position in memory."""
     value = source.meta.get("val")
-    if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64) and value.dim() < 4:
+    if isinstance(value, torch.Tensor) and value.dtype in (torch.int32, torch.int64) and is_row_major(source):
         yield from _reads_from(source, 0)
 
 
@@ -35,8 +37,29 @@ def _reads_from(node: Node, offset: int) -> Iterator[tuple[Node, int]]:
             yield user, offset
         elif name in _RESHAPES:
             yield from _reads_from(user, offset)
-        elif name == "aten.select_copy.int" and (skipped := _skipped(shape, *user.args[1:])) is not None:
+        elif name in _RUNS and (skipped := _RUNS[name](shape, *user.args[1:])) is not None:
             yield from _reads_from(user, offset + skipped)
+        elif name in _SPLITS:
+            yield from _reads_from_pieces(user, shape, offset)
+
+
+def _reads_from_pieces(split: Any, shape: torch.Size, offset: int) -> Iterator[tuple[Node, int]]:
+    is_unbind = operator_name(split.target) == "aten.unbind_copy.int"
+    dim = next(iter(split.args[1 if is_unbind else 2 :]), 0)
+    lengths = [1 if is_unbind else piece.shape[dim] for piece in split.meta["val"]]
+    for piece in split.users:
+        if (skipped := _skipped(shape, dim, sum(lengths[: piece.args[1]]))) is not None:
+            yield from _reads_from(piece, offset + skipped)
+
+
+def _skipped_by_slice(
+    shape: torch.Size, dim: Any = 0, start: Any = None, _end: Any = None, step: Any = 1
+) -> int | None:
+    start = 0 if start is None else start
+    is_plain = isinstance(step, int) and step == 1 and isinstance(start, int)
+    if not is_plain or (start < 0 and not (isinstance(shape[dim], int) and start >= -shape[dim])):
+        return None
+    return _skipped(shape, dim, start)
 
 
 def _skipped(shape: torch.Size, dim: Any, position: Any) -> int | None:
@@ -47,6 +70,12 @@ def _skipped(shape: torch.Size, dim: Any, position: Any) -> int | None:
     if position == 0 or not all(isinstance(size, int) for size in shape[dim + (position > 0) :]):
         return 0 if position == 0 else None
     return (position + shape[dim] if position < 0 else position) * math.prod(shape[dim + 1 :])
+
+
+_RUNS: dict[str, Callable[..., int | None]] = {
+    "aten.select_copy.int": _skipped,
+    "aten.slice_copy.Tensor": _skipped_by_slice,
+}
 
 
 @lowers(ASSERTION)

@@ -22,6 +22,7 @@ from ..index import (
     within,
 )
 from .builder import Builder
+from .elementwise import require_single_precision
 from .registry import lowers
 from .values import Value, View, put
 
@@ -71,6 +72,7 @@ def broadcast(op: Builder, x: Value, *_: Any) -> Value:
 
 @lowers("aten.copy.default")
 def copy(op: Builder, _destination: Value, source: Value, _non_blocking: bool) -> Value:
+    require_single_precision(source, op.dtype)
     return op.map(source.broadcast_at)
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
@@ -17,6 +15,7 @@ from ..errors import InvalidGraph, Unsupported
 from ..ir import Graph, Origin
 from ..options import Options
 from .builder import Builder, Result
+from .folding import Computation, FoldedResult
 from .quantized_weights import Packed
 from .registry import LOWERINGS, aten_operator, is_functional, operator_name
 from .sharding import shard_constants
@@ -25,6 +24,7 @@ from .values import Constant, Value
 
 # A constant is computed by its readers once it is this much larger than what it is made of.
 _EXPANSION_FACTOR, _EXPANSION_NUMEL = 4, 1024
+_DEEPEST_VIEW = 16  # reading a view recurses through those beneath it
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
 
@@ -149,30 +149,27 @@ def _fold(
     if (packed := _rearrange_packed(node, results[0], args, kwargs)) is not None:
         return [packed]
 
-    def compute() -> list[torch.Tensor]:
-        with unset_fake_temporarily(), torch.no_grad():
-            real_args, real_kwargs = pytree.tree_map_only(Constant, lambda source: source.compute(), (args, kwargs))
-            computed = aten_operator(node.target)(*real_args, **real_kwargs)
-        return [leaf for leaf in pytree.tree_leaves(computed) if leaf is not None]
-
     stored = sum(source.stored_numel for source in sources)
     numel = sum(Value(result.shape, result.dtype).numel.high for result in results)
     lowering = LOWERINGS.get(operator_name(node.target))
     policy = lowering.on_constants if lowering else "fold"
     views: list[Any] = [None] * len(results)
     is_packed = policy != "fold" and any(source.is_packed for source in sources)
-    if (
-        is_packed
-        or policy == "keep"
-        or (policy == "expand" and numel > max(_EXPANSION_FACTOR * stored, _EXPANSION_NUMEL))
-    ):
+    is_worth_a_view = policy == "keep" or (
+        policy == "expand" and numel > max(_EXPANSION_FACTOR * stored, _EXPANSION_NUMEL)
+    )
+    view_depth = 1 + max((source.view_depth for source in sources), default=0)
+    # A view would read float64 as fp32.
+    needs_doubles = any(source.dtype is torch.float64 for source in sources) and not all(
+        result.dtype.is_floating_point for result in results
+    )
+    is_view = is_packed or (is_worth_a_view and view_depth <= _DEEPEST_VIEW and not needs_doubles)
+    if is_view:
         views = lower(views_only=True)
-    else:
-        # Without this, a constant that is used twice at each level costs exponential time.
-        compute = functools.cache(compute)
+    computation = Computation(aten_operator(node.target), args, kwargs, keeps_results=not is_view)
 
-    def result_data(position: int) -> Callable[[], torch.Tensor] | None:
-        return (lambda: compute()[position]) if all(source.compute for source in sources) else None
+    def result_data(position: int) -> FoldedResult | None:
+        return FoldedResult(computation, position) if all(source.compute for source in sources) else None
 
     constants = [
         view
@@ -184,6 +181,7 @@ def _fold(
     ]
     for constant in constants:
         constant.is_packed |= is_packed
+        constant.view_depth = view_depth if is_view else 0
     return constants
 
 

@@ -7,8 +7,14 @@ from typing import Any
 
 import torch
 
+from .registry import operator_name
+
 NAMESPACE = "executorch_vulkan"
 _LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+def is_own_operator(target: Any) -> bool:
+    return operator_name(target).startswith(f"{NAMESPACE}.")
 
 
 def define_operator(name: str, signature: str, reference: Callable[..., Any], metadata: Callable[..., Any]) -> Any:

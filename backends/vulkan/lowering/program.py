@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from executorch.exir.tensor import dim_order_from_stride
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
@@ -16,18 +15,12 @@ from ..index import Index, as_index
 from ..ir import Argument, Graph, SymbolSource, Tensor
 from ..options import Options
 from .builder import Builder
+from .dim_orders import dim_order, memory_order
 from .host_reads import element_reads
 from .nodes import lower_node, origin_of, tensor_results
+from .states import state_names
 from .symbols import Sizes
 from .values import Constant, Stored, Value
-
-
-def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The memory order in which ExecuTorch passes a tensor with this metadata."""
-    strides = tensor.stride()
-    if any(isinstance(stride, int) and stride == 0 for stride in strides):
-        return tuple(range(tensor.dim()))
-    return tuple(int(dim) for dim in dim_order_from_stride(strides))
 
 
 def introduce_inputs(inputs: Sequence[Node], members: Collection[Node], sizes: Sizes, graph: Graph) -> None:
@@ -67,14 +60,16 @@ def lower_program(program: ExportedProgram, options: Options) -> Graph:
 
     values: dict[Node, Any] = {node: _add_input(node, sizes, graph) for node in inputs}
     states: dict[str, Tensor] = {}
+    mutable = state_names(program)
     for node in placeholders:
         if (target := specs[node.name].target) is None:
             continue
         data = (program.state_dict[target] if target in program.state_dict else program.constants[target]).detach()
         shape = tuple(map(as_index, data.shape))
-        if target in signature.buffers_to_mutate.values():
-            states[target] = Tensor(target, shape, data.dtype, data.detach)
-            values[node] = Stored(states[target])
+        if target in mutable:
+            state = states[target] = Tensor(target, shape, data.dtype, data.detach)
+            graph.states[state] = state  # unless this method writes it
+            values[node] = Stored(state)
         else:
             values[node] = Constant(target, shape, data.dtype, data.detach)
 
@@ -103,7 +98,7 @@ def _add_input(node: Node, sizes: Sizes, graph: Graph) -> Value | Index:
     expected = node.meta["val"]
     if isinstance(expected, torch.Tensor):
         tensor = Tensor(node.name, sizes.shape(expected), expected.dtype)
-        graph.inputs.append(Argument(tensor, dim_order(expected)))
+        graph.inputs.append(Argument(tensor, dim_order(expected), memory_order(node)))
         return Stored(tensor)
     if not isinstance(expected, (int, torch.SymInt)):
         raise Unsupported(f"a {type(expected).__name__} cannot enter a partition")

@@ -7,9 +7,11 @@ import operator
 from collections.abc import Callable, Mapping, Sequence, Set
 from functools import reduce
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from ..errors import Unsupported
@@ -18,6 +20,7 @@ from ..index import Index, Shape, Symbol, as_index, ceil_div, equal, maximum, mi
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LARGEST_SIZE = (1 << 31) - 1
+_LARGEST_PRODUCT = (1 << 62) - 1  # of sizes
 _LARGEST_DENOMINATOR, _MOST_CORRECTIONS = 1 << 20, 16
 _DIVISIONS = ("FloorDiv", "CeilDiv", "Mod", "ModularIndexing")
 
@@ -59,6 +62,19 @@ _FLOAT_FUNCTIONS = {
 }
 
 
+# Export assumes sizes of 2 or more, and ExecuTorch replaces the declared ranges by those that were assumed.
+_MAY_BE_ZERO: WeakKeyDictionary[Any, set[sympy.Symbol]] = WeakKeyDictionary()
+
+
+def remember_empty_sizes(program: ExportedProgram) -> None:
+    """Notes which dimensions were declared with a minimum of 0, while the program still says so."""
+    symbols = {symbol for symbol, bounds in program.range_constraints.items() if bounds.lower == 0}
+    for node in program.graph.find_nodes(op="placeholder"):
+        for size in getattr(node.meta.get("val"), "shape", ()):
+            if isinstance(size, torch.SymInt):
+                _MAY_BE_ZERO[size.node.shape_env] = symbols
+
+
 def declared_range(size: torch.SymInt, declared: Mapping[Any, Any]) -> tuple[int, int | None]:
     """A size's bounds. Export assumes 2 or more, yet users call the program with less."""
     environment, expr = size.node.shape_env, size.node.expr
@@ -66,10 +82,12 @@ def declared_range(size: torch.SymInt, declared: Mapping[Any, Any]) -> tuple[int
     for symbol in expr.free_symbols:
         known = environment.var_to_range[symbol]
         low = min(declared[symbol].lower, 1) if symbol in declared else 1
+        low = 0 if symbol in _MAY_BE_ZERO.get(environment, ()) else low
         ranges[symbol] = ValueRanges(low if 0 < known.lower <= 2 else known.lower, known.upper)
     bounds = bound_sympy(expr, ranges)
+    largest = _LARGEST_SIZE if expr.is_Symbol or size.node.hint is None else _LARGEST_PRODUCT
     low = int(bounds.lower) if bounds.lower.is_Integer else -_LARGEST_SIZE
-    return max(low, -_LARGEST_SIZE), min(int(bounds.upper), _LARGEST_SIZE) if bounds.upper.is_Integer else None
+    return max(low, -largest), min(int(bounds.upper), largest) if bounds.upper.is_Integer else None
 
 
 class Sizes:

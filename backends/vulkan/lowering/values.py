@@ -60,6 +60,14 @@ class Stored(Value):
         return Load(self.tensor, index)
 
 
+class StoredSize(Stored):
+    """A size as a tensor. ExecuTorch makes that int32 on its way to the operand's dtype, though it may not fit."""
+
+    def __init__(self, tensor: Tensor, size: Index) -> None:
+        super().__init__(tensor)
+        self.size = size
+
+
 class View(Value):
     """A tensor that is no node: each reader evaluates `element(*coordinates)` itself."""
 
@@ -75,6 +83,7 @@ class Constant(Value):
     """A tensor known at export. While partitioning it has no data, so no lowering may depend on its values."""
 
     is_packed = False  # it is, or is a view of, a quantized weight: computing it would undo the packing
+    view_depth = 0  # the views between it and stored data
 
     def __init__(
         self,

@@ -73,6 +73,8 @@ class _Matcher:
         if found is None or not self._is_private(chain, second):
             return None
         softmax, index = found
+        if not has_fold(softmax.value):  # over a single element, so nothing shows its axis
+            return None
         (source,) = softmax.inputs
         rows = frozenset().union(*(fold.axes for fold in softmax.value.walk(Fold)))
         along = [dim for dim, axis in enumerate(softmax.axes) if axis not in rows and axis.extent != 1]

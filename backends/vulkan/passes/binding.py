@@ -23,6 +23,20 @@ def possible_states(graph: Graph) -> set[Tensor]:
     return {*graph.states, *graph.states.values(), *updated}
 
 
+def fewest_bindings(node: Node, states: set[Tensor]) -> int:
+    """The storage buffers that a node needs if its activations lie side by side, smallest first."""
+    tensors = {*node.inputs, node.output}
+    separate = {tensor for tensor in tensors if tensor in states or has_own_buffer(tensor)}
+    count = len(separate) + any(tensor.is_constant for tensor in tensors - separate)
+    room = -1
+    for size in sorted(t.numel * t.dtype.itemsize for t in tensors - separate if not t.is_constant):
+        if size > room:
+            count += 1
+            room = FLOOR_BINDING_BYTES
+        room -= size
+    return count
+
+
 def copy_excess_operands(graph: Graph) -> None:
     """Where a node needs too many separate buffers, copy the smallest among the activations, which share one."""
     states = possible_states(graph)

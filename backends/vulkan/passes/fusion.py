@@ -10,11 +10,13 @@ from collections.abc import Callable
 from functools import partial
 
 from ..access import invert, loads_whole_texels, stored_dimension
-from ..expr import Expr, Load, Lookup
+from ..codegen.primitives import needs_rounding
+from ..expr import Expr, Load, Lookup, Op
 from ..index import Quotient, Shape, indices
 from ..ir import Call, Graph, Map, Node, Store, Tensor, Update
+from ..options import FLOOR_STORAGE_BUFFERS
 from ..term import T, replace, substitute
-from .binding import has_own_buffer, possible_states
+from .binding import fewest_bindings, has_own_buffer, possible_states
 from .cleanup import remove_result_copies
 from .cost import arithmetic, fold_work, has_fold, is_free, points, reads_per_element, row_axes
 
@@ -157,6 +159,7 @@ class _Fusion:
             # A row's statistic is better applied by the norm that computes it, which is a dispatch anyway.
             added = set(value.walk(Load)).difference(operand.value.walk(Load))
             is_light &= all(load.tensor.is_constant or operand.vector_axes[0] in load.axes for load in added)
+            is_light &= not any(map(needs_rounding, value.walk(Op)))  # `precise` stays out of inner loops
             if not (free or is_selection or is_light):
                 return False
         return free or self._bears(producer, reads_per_element(kernel.store.value, kernel.store.axes, tensor))
@@ -168,6 +171,7 @@ class _Fusion:
         limits: tuple[tuple[Callable[[Node], int], int], ...] = (
             (lambda node: len(node.inputs), MOST_INPUTS),
             (own_buffers, MOST_OWN_BUFFERS),
+            (lambda node: fewest_bindings(node, self._maybe_state), FLOOR_STORAGE_BUFFERS),
             (lambda node: max(term.depth for term in node.terms), _MOST_DEPTH),
             (lambda node: len(_parts(node, Expr)), _MOST_TERMS),
             (lambda node: sum(part.varies for part in _parts(node, Quotient)), _MOST_DIVISIONS),

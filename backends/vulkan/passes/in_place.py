@@ -48,7 +48,7 @@ def update_in_place(graph: Graph, layouts: dict[Tensor, Layout]) -> dict[Tensor,
         nodes.append(node)
 
     for state, value in list(graph.states.items()):
-        if owners.get(value) is not state and state.numel:
+        if owners.get(value, value) is not state and state.numel:
             stored = graph.states[state] = state.like("stored")
             layouts[stored], owners[stored] = layouts[state], state
             nodes.append(copy_node(Origin(state.name), value, stored))

@@ -7,7 +7,7 @@ import dataclasses
 import torch
 
 from ..access import loads_whole_texels
-from ..expr import FLOAT, Expr, Load, Op, apply, dequantized
+from ..expr import FLOAT, Choose, Const, Expr, Load, Op, apply, dequantized
 from ..ir import Call, Graph, Map, Store, Tensor
 from ..term import replace
 from .cleanup import remove_dead_nodes
@@ -29,12 +29,19 @@ def _behind_views(value: Expr, maps: dict[Tensor, Map]) -> Expr:
     return value
 
 
+def _is_load_or_zero(value: Expr) -> bool:
+    """Only then does a factor of the load scale the whole operand."""
+    if isinstance(value, Choose):
+        return _is_load_or_zero(value.then) and _is_load_or_zero(value.otherwise)
+    return isinstance(value, Load) or (isinstance(value, Const) and value.value == 0)
+
+
 def _reading_bytes(node: Call, maps: dict[Tensor, Map]) -> Call:
     """The scale moves to the epilogue, where it is applied once. That needs it to be the same throughout a sum."""
     operand, loops = node.operands["a"], node.attributes
     loads = list(operand.value.walk(Load))
     source = _behind_views(loads[0], maps) if len(loads) == 1 else None
-    if not isinstance(source, Op) or dequantized(source) is None:
+    if not isinstance(source, Op) or dequantized(source) is None or not _is_load_or_zero(operand.value):
         return node
     integer, zero, scale = source.args
     is_byte = [load.tensor.dtype in (torch.int8, torch.uint8) for load in integer.walk(Load)] == [True]

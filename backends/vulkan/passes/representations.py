@@ -40,6 +40,7 @@ class _Assignment:
     def __init__(self, graph: Graph, options: Options, storage: str) -> None:
         self._graph, self._options, self._storage = graph, options, storage
         self._half = half_tensors(graph, options)
+        self._fp32_operands = {t for node in graph.nodes if node.origin.needs_fp32 for t in node.inputs}
         self._layouts: dict[Tensor, Layout] = {}
         self._nodes: list[Node] = []
         self._copies: dict[tuple[Tensor, Order], Tensor] = {}
@@ -54,7 +55,9 @@ class _Assignment:
         graph = self._graph
         for argument in (*graph.inputs, *graph.outputs):
             if isinstance(tensor := argument.value, Tensor):
-                self._layouts[tensor] = dense_layout(tensor.shape, tensor.dtype, argument.dim_order)
+                self._layouts[tensor] = dense_layout(
+                    tensor.shape, tensor.dtype, argument.memory_order or argument.dim_order
+                )
         for tensor in (*graph.states, *graph.states.values()):
             self._layouts[tensor] = self._dense(tensor)
         for node in reversed(graph.nodes):
@@ -118,6 +121,7 @@ class _Assignment:
     def _copy_halves(self, tensor: Tensor, order: Order) -> bool:
         """Whether a copy of an fp32 tensor is for a kernel that would round it to fp16 anyway."""
         is_for_kernel = tensor.dtype is torch.float32 and self._wishes.get(tensor) == order
+        is_for_kernel &= tensor not in self._fp32_operands
         return is_for_kernel and self._options.force_fp16 and not self._is_forced and not self._options.fp32_modules
 
     def _is_worth_halving(self, node: Call, tensor: Tensor, order: Order) -> bool:

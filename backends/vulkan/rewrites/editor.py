@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,20 +10,20 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from ..lowering.nodes import is_foldable
 from ..lowering.registry import aten_operator, operator_name
+from ..lowering.states import state_names, stored_placeholders
 from ..options import Options
 
 
-def constant_nodes(graph: torch.fx.Graph, program: ExportedProgram) -> set[Node]:
-    """The nodes whose values are known at export."""
-    signature = program.graph_signature
-    mutated = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
-    kinds = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-    names = {spec.arg.name for spec in signature.input_specs if spec.kind in kinds and spec.target not in mutated}
+def constant_nodes(graph: torch.fx.Graph, program: ExportedProgram, excluded: Collection[Node] = ()) -> set[Node]:
+    """The nodes whose values are known at export, without the `excluded` placeholders."""
+    states = state_names(program)
+    names = {
+        node.name for target, node in stored_placeholders(program) if target not in states and node not in excluded
+    }
     constants: set[Node] = set()
     for node in graph.nodes:
         if (node.op == "placeholder" and graph is program.graph and node.name in names) or (

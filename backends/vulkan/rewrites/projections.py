@@ -47,21 +47,17 @@ class _Projection:
         has_plain_bias = bias is None or (bias in constants and bias.meta["val"].shape == (found.width,))
         # A slice must start at a whole texel to fold into its readers.
         is_aligned = weight.meta["val"].dim() == 2 and found.width % 4 == 0 and weight.meta["val"].numel() > 0
-        return found if has_plain_bias and is_aligned and _is_only_use(weight) else None
-
-
-def _is_only_use(weight: Node) -> bool:
-    """A weight that is used elsewhere, tied or at each step of a recurrence, would be stored twice."""
-    matrices = (source for source in weight.all_input_nodes if getattr(source.meta["val"], "ndim", 0) > 1)
-    return len(weight.users) == 1 and all(map(_is_only_use, matrices))
+        return found if has_plain_bias and is_aligned else None
 
 
 def merge_projections(editor: Editor) -> None:
     groups: dict[Hashable, list[_Projection]] = defaultdict(list)
+    private = _private_constants(editor)
+    recipes = _recipes(editor)
     for node in editor.find("aten.mm.default", "aten.addmm.default", _LINEAR):
-        if (found := _Projection.of(node, editor.constants)) is not None:
+        if (found := _Projection.of(node, editor.constants)) is not None and found.weight in private:
             is_half = editor.options.is_half(origin_of(node).module)
-            groups[found.source, _recipe(found.weight), operator_name(node.target) == _LINEAR, is_half].append(found)
+            groups[found.source, recipes[found.weight], operator_name(node.target) == _LINEAR, is_half].append(found)
     # Last first, so that no source has been replaced yet.
     for group in reversed(groups.values()):
         for members in _batches(editor, group):
@@ -69,12 +65,29 @@ def merge_projections(editor: Editor) -> None:
                 _merge(editor, members)
 
 
-def _recipe(weight: Node) -> Hashable:
-    """How a weight is made from stored tensors. Quantized weights stay packed only among their like."""
-    dtype = getattr(weight.meta["val"], "dtype", None)
-    if weight.op == "placeholder":
-        return dtype
-    return operator_name(weight.target), dtype, tuple(map(_recipe, weight.all_input_nodes))
+def _private_constants(editor: Editor) -> set[Node]:
+    """Those with a single use. A weight that is tied, or used at each step of a recurrence, would be stored twice."""
+    private: set[Node] = set()
+    for node in editor.graph.nodes:
+        if node in editor.constants and len(node.users) == 1:
+            matrices = (source for source in node.all_input_nodes if getattr(source.meta["val"], "ndim", 0) > 1)
+            if private.issuperset(matrices):
+                private.add(node)
+    return private
+
+
+def _recipes(editor: Editor) -> dict[Node, int]:
+    """Numbers the ways in which constants are made. Quantized weights stay packed only among their like."""
+    numbers: dict[Hashable, int] = {}
+    recipes: dict[Node, int] = {}
+    for node in editor.graph.nodes:
+        if node in editor.constants:
+            operator = "" if node.op == "placeholder" else operator_name(node.target)
+            sources = tuple(recipes.get(source) for source in node.all_input_nodes)
+            recipes[node] = numbers.setdefault(
+                (operator, getattr(node.meta["val"], "dtype", None), sources), len(numbers)
+            )
+    return recipes
 
 
 def _batches(editor: Editor, group: list[_Projection]) -> Iterator[list[_Projection]]:
@@ -127,7 +140,11 @@ def _merge(editor: Editor, members: list[_Projection]) -> None:
 
 
 def _hoist(constant: Node, before: Node) -> None:
-    if constant > before:
-        for source in constant.all_input_nodes:
-            _hoist(source, before)
-        before.prepend(constant)
+    late: set[Node] = set()
+    pending = [constant]
+    while pending:
+        if (node := pending.pop()) not in late and node > before:
+            late.add(node)
+            pending += node.all_input_nodes
+    for node in sorted(late):
+        before.prepend(node)

@@ -22,7 +22,9 @@ def restore_safe_softmax(editor: Editor) -> None:
         (is_masked,) = _arguments(visible, "aten.logical_not.default", 1)
         compared, bound = _arguments(is_masked, "aten.eq.Scalar", 2)
         like, fill = _arguments(zeros, "aten.full_like.default", 2)
-        if x is not None and (compared, bound, any_dim, keeps_dim, like, fill) == (x, -math.inf, dim, True, softmax, 0):
+        if x is None or (compared, bound, any_dim, keeps_dim, like, fill) != (x, -math.inf, dim, True, softmax, 0):
+            continue
+        if node.meta["val"].dtype is x.meta["val"].dtype and math.copysign(1, fill) > 0:
             node.replace_all_uses_with(editor.call(node, torch.ops.aten._safe_softmax.default, x, dim))
 
 

@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from executorch.exir import ExecutorchProgramManager, to_edge_transform_and_lower
 
@@ -51,7 +52,7 @@ def _flag(name: str) -> str:
 def _argument_form(hint: Any, default: Any) -> dict[str, Any]:
     if hint is bool:
         return {"action": argparse.BooleanOptionalAction if default else "store_true", "default": None}
-    if hint is Verdict:
+    if hint is Verdict or hint == tuple[Any, ...]:
         return {"type": Path, "metavar": "FILE"}
     if type(None) in typing.get_args(hint):
         hint = typing.get_args(hint)[0]
@@ -93,6 +94,8 @@ def given_partitioner_flags(arguments: argparse.Namespace) -> list[str]:
 
 def make_partitioner(arguments: argparse.Namespace) -> VulkanPartitioner:
     given = {option.name: getattr(arguments, option.name) for option in dataclasses.fields(Options)}
+    if arguments.fp16_calibration:
+        given["fp16_calibration"] = [_load_call(path) for path in arguments.fp16_calibration]
     try:
         return VulkanPartitioner(
             {name: value for name, value in given.items() if value is not None},
@@ -100,6 +103,14 @@ def make_partitioner(arguments: argparse.Namespace) -> VulkanPartitioner:
         )
     except (TypeError, ValueError) as error:
         raise UsageError(str(error)) from error
+
+
+def _load_call(path: Path) -> tuple[Any, ...]:
+    try:
+        with np.load(path) as arrays:
+            return tuple(map(torch.from_numpy, arrays.values()))
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise CommandError(f"cannot read {path} as an .npz file with one call's inputs: {error}") from error
 
 
 def lower(model: Path, partitioner: VulkanPartitioner) -> ExecutorchProgramManager:

@@ -1,0 +1,68 @@
+"""The inputs of `fp16_calibration`: running a program on them, and passing them to the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import Interpreter, Node
+
+_KEY = "vulkan_samples"
+
+
+@dataclass(frozen=True)
+class Samples:
+    calls: list[list[Any]]  # for each call, the inputs of one partition
+    notes: list[str]  # of the partitioner's report
+
+
+@dataclass(frozen=True)
+class _Operands:
+    """What one node reads from outside its partition. ExecuTorch renames and reorders those inputs, but not these."""
+
+    values: dict[int, list[Any]]  # by position among the node's inputs: the value in each call
+    notes: list[str]
+
+    def __deepcopy__(self, memo: Any) -> _Operands:
+        return self
+
+
+def attach_samples(node: Node, values: Mapping[Node, list[Any]], notes: list[str]) -> None:
+    known = {position: values[source] for position, source in enumerate(node.all_input_nodes) if source in values}
+    if known:
+        node.meta[_KEY] = _Operands(known, notes)
+
+
+def partition_samples(program: ExportedProgram) -> Samples | None:
+    values: dict[str, list[Any]] = {}
+    notes: list[str] = []
+    for node in program.graph.nodes:
+        if node.op == "call_function" and (operands := node.meta.get(_KEY)) is not None:
+            values.update({node.all_input_nodes[position].name: known for position, known in operands.values.items()})
+            notes = operands.notes
+    inputs = [spec.arg.name for spec in program.graph_signature.input_specs if spec.target is None]
+    if not values:
+        return None
+    return Samples([list(call) for call in zip(*(values[name] for name in inputs), strict=True)], notes)
+
+
+def run_calls(
+    program: ExportedProgram, weights: Mapping[str, Any], interpreter: Interpreter, calls: Sequence[Sequence[Any]]
+) -> Iterator[Sequence[Any]]:
+    """The results of each call in eager PyTorch. State passes from one to the next, and `weights` stay as they are."""
+    signature = program.graph_signature
+    stored = {**program.constants, **weights}
+    for call in calls:
+        given = iter(call)
+        arguments = [next(given) if spec.target is None else stored[spec.target] for spec in signature.input_specs]
+        with unset_fake_temporarily(), torch.no_grad():
+            results = interpreter.run(*arguments, enable_io_processing=False)
+        for spec, result in zip(signature.output_specs, results, strict=True):
+            if spec.kind is OutputKind.BUFFER_MUTATION:
+                stored[str(spec.target)] = result
+        yield results

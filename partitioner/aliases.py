@@ -1,0 +1,73 @@
+"""Which inputs of a program are written. Before decomposition the graph still has views and in-place operators."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from ..backend.lowering.registry import operator_name
+
+# `with torch.no_grad()` and `with torch.autocast()` become calls of a body: how many arguments precede it.
+_REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+_STORED_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+
+
+def region_body(module: GraphModule, node: Node) -> str | None:
+    """The name of the submodule that the node calls, if it is a `with` block."""
+    position = _REGIONS.get(operator_name(node.target))
+    body = None if position is None else node.args[position]
+    return str(body.target) if isinstance(body, Node) and hasattr(module, str(body.target)) else None
+
+
+class Aliases:
+    def __init__(self, module: GraphModule) -> None:
+        self.bases: dict[Node, Node] = {node: node for node in module.graph.find_nodes(op="placeholder")}
+        self.written: set[str] = set()  # the names of placeholders
+        self._visit(module)
+
+    def _visit(self, module: GraphModule) -> None:
+        region_results: dict[Node, list[Node]] = {}
+        for node in module.graph.nodes:
+            if (name := region_body(module, node)) is not None:
+                body = getattr(module, name)
+                operands = node.args[_REGIONS[operator_name(node.target)] + 1 :]
+                for parameter, operand in zip(body.graph.find_nodes(op="placeholder"), operands, strict=True):
+                    self._alias(parameter, operand)
+                self._visit(body)
+                region_results[node] = pytree.tree_leaves(body.graph.output_node().args[0])
+            elif node.target is operator.getitem:
+                source, position = node.args
+                self._alias(node, region_results[source][position] if source in region_results else source)
+            elif isinstance(node.target, torch._ops.OpOverload):
+                for operand, is_written in _annotated_operands(node):
+                    self._alias(node, operand)
+                    if is_written and operand in self.bases:
+                        self.written.add(self.bases[operand].name)
+
+    def _alias(self, node: Node, source: object) -> None:
+        if isinstance(source, Node) and source in self.bases:
+            self.bases.setdefault(node, self.bases[source])
+
+
+def _annotated_operands(node: Node) -> Iterator[tuple[Node, bool]]:
+    """Each operand that the schema marks as aliased, and whether it is written."""
+    for position, parameter in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+        if parameter.alias_info is not None:
+            given = node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name)
+            for leaf in pytree.tree_leaves(given):
+                if isinstance(leaf, Node):
+                    yield leaf, parameter.alias_info.is_write
+
+
+def written_targets(program: ExportedProgram, aliases: Aliases) -> set[str]:
+    """The buffers and parameters that a program changes, whether or not it is functional yet."""
+    signature = program.graph_signature
+    in_place = (spec.target for spec in signature.input_specs if spec.arg.name in aliases.written)
+    returned = (spec.target for spec in signature.output_specs if spec.kind in _STORED_MUTATIONS)
+    return {target for target in (*in_place, *returned) if target is not None}
