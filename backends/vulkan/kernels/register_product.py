@@ -114,7 +114,7 @@ class RegisterProduct(Family[RegisterTile]):
         steps = math.ceil(self._depth / tile.slices)
         chunks = math.ceil(steps / chunk_texels(steps)) if tile.half and not self._code.is_one_chunk(tile) else 0
         tap = steps * step + chunks * 12 * texels + tile.rows * _LOCATE_ROW
-        store = math.ceil(texels / tile.slices) * _STORE_TEXEL
+        store: float = math.ceil(texels / tile.slices) * _STORE_TEXEL
         if tile.slices > 1:
             exchange = 4 * target.load_instructions * (1 if target.has_fast_shared_memory else 2)
             store += max(texels, tile.slices) * (exchange + 4)

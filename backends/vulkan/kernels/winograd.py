@@ -186,7 +186,7 @@ class _Transformed:
     # The transforms
 
     def _uncached_bytes(self, channel: Axis) -> int:
-        return int(math.prod(self._shape(channel)).high * self._dtype.itemsize * (1 - _CACHED_SHARE))
+        return int(math.prod(size.high for size in self._shape(channel)) * self._dtype.itemsize * (1 - _CACHED_SHARE))
 
     def _patches(self, channel: Axis) -> Index:
         return self._tile.extent * ceil_div(channel.extent, 4)
