@@ -6,9 +6,10 @@
 // Within a group of weights that share a scale, the sum of (a - zero_a) * (b - zero_b) is exact:
 //   dot(a, b) - zero_a * sum(b) - zero_b * sum(a - zero_a)
 //
-//   uint load_a(int batch, int row, int tap, int depth, uint padding)   four bytes along the depth
+//   PlaceA locate_a(int batch, int row, int tap), and PlaceB locate_b(int batch, int tap, int column)
+//   uint load_a(PlaceA place, int depth, uint padding)                  four bytes along the depth
 //   int load_zero_a(int batch, int row)
-//   ivec4 load_b(int batch, int tap, int depth, int column)             for each column, the word that holds that depth
+//   ivec4 load_b(PlaceB place, int depth)                               for each column, the word that holds that depth
 //   vec4 load_zero_b(int batch, int tap, int depth, int column), and load_scale_b alike
 //   void store_out(int batch, int row, int column, vec4 result)         applies the activations' scale
 
@@ -35,9 +36,9 @@ ivec4 dots(int a, ivec4 b) {
 }
 
 // Signed bytes. Padding and what lies past the end hold the zero point, so they add nothing.
-int activation_bytes(int batch, int row, int tap, int depth, int zero) {
+int activation_bytes(PlaceA place, int depth, int zero) {
   uint padding = uint(zero & 255) * uint(ONES);
-  uint bytes = load_a(batch, row, tap, depth, padding);
+  uint bytes = load_a(place, depth, padding);
 #if HAS_TAIL
   if (4 * depth + 4 > LENGTH) {
     bytes = bitfieldInsert(padding, bytes, 0, 8 * (LENGTH & 3));
@@ -64,6 +65,14 @@ void main() {
   }
   int texels = ceil_divide(LENGTH, 4);
   for (int tap = 0; tap < TAPS; ++tap) {
+    PlaceA rows[TILE_ROWS];
+    [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {
+      rows[i] = locate_a(batch, min(first_row + i, ROWS - 1), tap);
+    }
+    PlaceB columns[TILE_COLUMNS];
+    [[unroll]] for (int j = 0; j < TILE_COLUMNS; ++j) {
+      columns[j] = locate_b(batch, tap, min(first_column + j, COLUMNS - 1));
+    }
     for (int start = 0; start < texels; start += GROUP) {
       ivec4 products[TILE_ROWS][TILE_COLUMNS], b_sums[TILE_COLUMNS];
       int a_sums[TILE_ROWS];
@@ -78,13 +87,13 @@ void main() {
       for (int depth = start; depth < end; ++depth) {
         int a[TILE_ROWS];
         [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {
-          a[i] = activation_bytes(batch, min(first_row + i, ROWS - 1), tap, depth, zeros[i]);
+          a[i] = activation_bytes(rows[i], depth, zeros[i]);
 #if HAS_ZERO_B
           a_sums[i] += dotPacked4x8EXT(a[i], ONES);
 #endif
         }
         [[unroll]] for (int j = 0; j < TILE_COLUMNS; ++j) {
-          ivec4 b = weight_bytes(load_b(batch, tap, depth, min(first_column + j, COLUMNS - 1)), depth);
+          ivec4 b = weight_bytes(load_b(columns[j], depth), depth);
           b_sums[j] += dots(ONES, b);
           [[unroll]] for (int i = 0; i < TILE_ROWS; ++i) {
             products[i][j] += dots(a[i], b);

@@ -142,3 +142,21 @@ def test_weights_are_transposed_at_load_unless_a_vector_kernel_reads_them():
         pytest.skip("glslang has no cooperative matrices")
     assert is_prepared(None) == {True}
     assert is_prepared([{0: Dim("rows", min=1, max=200)}]) == {False}
+
+
+def test_winograd_splits_its_products_by_the_cores(monkeypatch):
+    tiling = Tiling(SharedProduct.tiles[-1], Split(most=2, workgroups_a_core=8, cores=128))
+    monkeypatch.setattr(SharedProduct, "configurations", lambda _, target: [tiling] * (target.name == "discrete"))
+    monkeypatch.setattr(SharedProduct, "cost", lambda *_: -1)
+    monkeypatch.setattr("executorch_vulkan.backend.kernels.contraction.staged_families", lambda _: [])
+    model, calls = nn.Conv2d(68, 36, 3, padding=1), [(torch.randn(1, 68, 13, 14),)] * 2
+    lowered = harness.lower(model, calls[0], {**harness.BUFFERS, "targets": ["discrete"]})
+    names = [
+        choice["name"] for step in lowered.steps for choice in step["alternatives"] if "winograd" in choice["name"]
+    ]
+    dispatches = []
+    for cores in (1, 128):
+        harness.assert_calls_close(lowered.run(calls, prefer=names, cores=cores), harness.eager(model, calls))
+        assert any(name.startswith("winograd") for name in lowered.calls[0].alternatives)
+        dispatches.append(lowered.calls[0].dispatches)
+    assert dispatches[1] == dispatches[0] + 1

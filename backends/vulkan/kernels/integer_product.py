@@ -23,12 +23,11 @@ from .base import (
     bind,
     first_element,
     load_hook,
-    signature,
     store_hook,
 )
 
 _THREADS = 64
-_TILES = ((4, 2), (4, 1), (3, 1), (2, 1))  # rows, and texels of columns
+_TILES = ((4, 2), (3, 1), (2, 1))  # rows, and texels of columns
 # Like the float kernel with a tile of registers, it leaves a large GPU idle; there a tuning file may choose it.
 _PHONES = (ADRENO_6XX, ADRENO_7XX, MALI)
 _LONGEST_GROUP = 1 << 15  # a longer sum of bytes times bytes could overflow
@@ -93,18 +92,16 @@ def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
         batch, row, tap = Counter.of(loops.batch), Counter.of(loops.rows), Counter.of(loops.window)
         texel, column = Counter.of([new_axis(ceil_div(depth.extent, 4))]), Counter.of([loops.column], 4)
         start = {depth: texel.over[0].index * 4}
-        _bytes_hook(
-            shader, substitute(load, start), substitute(inside, start), batch=batch, row=row, tap=tap, depth=texel
-        )
+        _bytes_hook(shader, substitute(load, start), substitute(inside, start), texel, batch=batch, row=row, tap=tap)
+        _words_hook(shader, substitute(word, start), texel, batch=batch, tap=tap, column=column)
         with shader.hook("int load_zero_a(int batch, int row)", batch=batch.axis, row=row.axis) as hook:
             hook.line(f"return int({hook.scalar(bind(zero_a, batch, row)[0])});")
-        for name, value in (("load_b", word), ("load_zero_b", zero_b), ("load_scale_b", scale_b)):
+        for name, value in (("load_zero_b", zero_b), ("load_scale_b", scale_b)):
             load_hook(shader, name, substitute(value, start), None, batch=batch, tap=tap, depth=texel, column=column)
         store_hook(shader, node, batch=batch, row=row, column=column)
         shader.define(THREADS=_THREADS, TILE_ROWS=rows, TILE_COLUMNS=columns, BITS=bits)
-        shader.define(
-            UNSIGNED=layout.dtype is torch.uint8, HAS_ZERO_B=zero_b is not ZERO, HAS_TAIL=depth.extent % 4 != 0
-        )
+        shader.define(UNSIGNED=layout.dtype is torch.uint8, HAS_ZERO_B=zero_b is not ZERO)
+        shader.define(HAS_TAIL=depth.extent % 4 != 0)
         shader.sizes(BATCHES=batch.count, ROWS=row.count, COLUMNS=column.count, TAPS=tap.count)
         shader.sizes(LENGTH=depth.extent, GROUP=group)
         tiles = batch.count * ceil_div(row.count, rows) * ceil_div(column.count, columns)
@@ -130,17 +127,35 @@ def _tile(target: Target, *, has_window: bool, has_zero_b: bool) -> tuple[int, i
 
     def registers(rows: int, columns: int) -> int:
         sums = 8 * rows * columns  # in floats, and in integers for the current group
-        row_state = 3 + 2 * has_zero_b + 4 * has_window
+        row_state = 4 + 2 * has_zero_b + 2 * has_window
         return sums + 8 * columns + rows * row_state + 10
 
     return next((tile for tile in _TILES if registers(*tile) <= target.registers), _TILES[-1])
 
 
-def _bytes_hook(shader: Shader, load: Load, inside: Index, **counters: Counter) -> None:
-    """`load_a(arguments..., padding)`: a texel's four bytes as they are stored."""
+def _bytes_hook(shader: Shader, load: Load, inside: Index, depth: Counter, **outer: Counter) -> None:
+    """A texel's four bytes as they are stored."""
     layout, accessor = shader.context.layouts[load.tensor], shader.accessor(load.tensor)
-    condition, *texel = first_element((inside, *layout.locate(load.tensor.shape, load.index)[0]), *counters.values())
-    with shader.hook(signature("uint", "load_a", counters, "uint padding"), **axes_by_name(counters)) as hook:
-        if condition != 1:
-            hook.line(f"if (!({hook.condition(condition)})) return padding;")
-        hook.line(f"return {accessor.read_bytes([hook.index(coordinate) for coordinate in texel])};")
+    place, _ = layout.locate(load.tensor.shape, load.index)
+    condition, *texel = first_element((inside, *place), depth, *outer.values())
+    with (
+        shader.scope("PlaceA", "locate_a", **axes_by_name(outer)) as scope,
+        shader.hook("uint load_a(PlaceA outer, int depth, uint padding)", scope, depth=depth.axis) as hook,
+    ):
+        coordinates = [hook.index(coordinate) for coordinate in texel]
+        if condition == 1:
+            hook.line(f"return {accessor.read_bytes(coordinates)};")
+        else:
+            # On padding it reads the first texel, which costs less than a branch.
+            is_inside = hook.condition(condition)
+            word = accessor.read_bytes([f"mix(0, {coordinate}, {is_inside})" for coordinate in coordinates])
+            hook.line(f"return mix(padding, {word}, {is_inside});")
+
+
+def _words_hook(shader: Shader, word: Expr, depth: Counter, **outer: Counter) -> None:
+    bound, runs = bind(word, depth, *outer.values())
+    with (
+        shader.scope("PlaceB", "locate_b", **axes_by_name(outer)) as scope,
+        shader.hook("ivec4 load_b(PlaceB outer, int depth)", scope, depth=depth.axis) as hook,
+    ):
+        hook.line(f"return {hook.quad(INT, hook.values(bound, *runs))};")
