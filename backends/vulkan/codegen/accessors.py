@@ -116,6 +116,15 @@ class Accessor:
             parts = [("split_halves({})" if dtype.itemsize == 2 else "uvec4({})").format(self._encode(quad))]
         return [f"imageStore({self.name}, {place}, {part});" for place, part in zip(places, parts, strict=True)]
 
+    def write_halves(self, texel: Sequence[str], halves: str) -> str:
+        """An f16vec4 to an fp16 tensor, in a shader that defines HALF."""
+        assert self.layout.dtype is torch.float16
+        self.writes = True
+        (place,) = self._places(texel)
+        if self.layout.is_buffer:
+            return f"{place} = uvec2(packFloat2x16({halves}.xy), packFloat2x16({halves}.zw));"
+        return f"imageStore({self.name}, {place}, vec4({halves}));"
+
     def _word(self, texel: str, lane: str) -> tuple[str, str]:
         """The index of the word in which an element starts, and its first bit there."""
         self.uses_words = True

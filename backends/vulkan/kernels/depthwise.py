@@ -1,48 +1,186 @@
-"""Depthwise convolution: each invocation slides the window over a few neighbouring outputs of four channels."""
+"""Depthwise convolution: each invocation slides the window over a patch of outputs of four channels."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
+import torch
+
+from ..access import stored_dimension
 from ..codegen.shader import Context, Shader
-from ..index import Axis, ceil_div, extents, product
+from ..expr import Expr, Load, choose
+from ..index import Index, ceil_div, extents, new_axis, product, unflatten
 from ..ir import Call
-from ..targets import DESKTOPS, TARGETS, Target
-from .base import Alternative, Counter, Dispatch, load_hook, store_hook
+from ..targets import FLOOR, Target
+from ..term import substitute
+from .base import Alternative, Counter, Dispatch, axes_by_name, first_element, signature, store_hook
+from .depthwise_epilogue import ClampedBias, general_instructions
+from .depthwise_input import Image
+from .depthwise_window import Depthwise, Patch, define_padding, patches
+from .estimate import seconds
+from .factors import factors
+from .selection import Family, cheapest, ranked
 
 _THREADS = 64
-_BUSY_TEXELS = 1 << 17  # with fewer outputs, wide tiles leave a large GPU idle
-
-
-@dataclass(frozen=True)
-class Depthwise:
-    lines: tuple[Axis, ...]  # the output's dimensions, less the last and the channel
-    across: Axis
-    channel: Axis
-    window: tuple[Axis, ...]
-    column: Axis  # of the padded input: across * stride + tap * dilation
-    stride: int
-    dilation: int
+_SHAPES = ((1, 1), (1, 2), (1, 4), (2, 2), (2, 4))
+_PORTABLE_SHAPES = ((1, 1), (1, 4))  # in fp32; every step has both, as depthwise_x1 and depthwise_x4
+_PROLOGUE_INSTRUCTIONS = 60
+_STORE_INSTRUCTIONS = 6
+_ADDRESS_REGISTERS = 14
 
 
 def depthwise_alternatives(node: Call, context: Context) -> list[Alternative]:
-    loops: Depthwise = node.attributes
-    line, across, channel = Counter.of(loops.lines), Counter.of([loops.across]), Counter.of([loops.channel], 4)
-    tap_row, tap, column = Counter.of(loops.window[:-1]), Counter.of(loops.window[-1:]), Counter.of([loops.column])
-    flops = 2 * node.output.numel * product(extents(loops.window)).high
+    family = DepthwiseFamily(node, context)
+    *better, last = cheapest([family], context)
+    names = {alternative.name for alternative in (*better, last)}
+    for _, patch in ranked([family], FLOOR):
+        if _name(patch) not in names:
+            names.add(_name(patch))
+            better.append(replace(family.emit(patch), configuration=str(patch), suits=()))
+    return [*better, last]
 
-    def tiled(tile: int, suits: tuple[Target, ...]) -> Alternative:
-        shader = Shader("depthwise.comp", context, node.origin)
-        source, weight = node.operands["input"].value, node.operands["weight"].value
-        load_hook(shader, "load_input", source, line=line, tap_row=tap_row, column=column, channel=channel)
-        load_hook(shader, "load_weight", weight, tap_row=tap_row, tap=tap, channel=channel)
-        store_hook(shader, node, line=line, across=across, channel=channel)
-        shader.define(THREADS=_THREADS, TILE=tile, TAPS=int(tap.count), STRIDE=loops.stride, DILATION=loops.dilation)
-        shader.sizes(LINES=line.count, WIDTH=across.count, CHANNELS=channel.count, TAP_ROWS=tap_row.count)
-        tiles = line.count * ceil_div(across.count, tile) * channel.count
-        return Alternative(
-            f"depthwise_x{tile}", [Dispatch(shader, ceil_div(tiles, _THREADS), _THREADS, flops=flops)], suits
+
+def _name(patch: Patch) -> str:
+    return f"depthwise_{patch.height if patch.height > 1 else ''}x{patch.width}{'_fp16' * patch.half}"
+
+
+def input_image(node: Call) -> Image:
+    loops: Depthwise = node.attributes
+    value = node.operands["input"].value
+    return Image.of(value, (*loops.lines, *loops.planes), loops.rows.position, loops.columns.position, loops.channel)
+
+
+def output_counters(loops: Depthwise) -> dict[str, Counter]:
+    return {
+        "line": Counter.of(loops.lines),
+        "row": Counter.of([loops.rows.output]),
+        "column": Counter.of([loops.columns.output]),
+        "channel": Counter.of([loops.channel], 4),
+    }
+
+
+def tap_weight(node: Call, tap: Index, channel: Index) -> Expr:
+    """With the window's taps numbered in row-major order."""
+    loops: Depthwise = node.attributes
+    point = dict(zip(loops.window, unflatten(tap, extents(loops.window)), strict=True))
+    return substitute(node.operands["weight"].value, {**point, loops.channel: channel})
+
+
+def stores_halves(node: Call, context: Context) -> bool:
+    """Whether each texel of results is a texel of an fp16 tensor."""
+    layout, shape = context.layouts[node.output], node.output.shape
+    is_whole = layout.packed == stored_dimension(node.store, shape) and layout.is_aligned(shape)
+    return is_whole and layout.dtype is torch.float16
+
+
+def half_store_hook(shader: Shader, node: Call, clamp: ClampedBias, **counters: Counter) -> None:
+    """`store_out(arguments..., f16vec4 result)`, for sums that started from the bias."""
+    clamp.declare(shader, "clamp_result")
+    accessor = shader.accessor(node.output)
+    texel, _ = accessor.layout.locate(node.output.shape, first_element(node.store.index, *counters.values()))
+    with shader.hook(signature("void", "store_out", counters, "f16vec4 result"), **axes_by_name(counters)) as hook:
+        clamped = hook.let("f16vec4", "clamp_result(result)")
+        hook.line(accessor.write_halves([hook.index(part) for part in texel], clamped))
+
+
+class DepthwiseFamily(Family[Patch]):
+    def __init__(self, node: Call, context: Context) -> None:
+        self._node = node
+        self._context = context
+        self._loops: Depthwise = node.attributes
+        self._image = input_image(node)
+        self._is_half = node.output.dtype is torch.float16 or context.options.is_half(node.origin.module)
+        # Constant weights are rounded to fp16 once, at load, and get the bias as one more tap.
+        weight = node.operands["weight"].value
+        self._taps = product(extents(self._loops.window))
+        self._shape = (self._taps + 1, self._loops.channel.extent)
+        is_constant = isinstance(weight, Load) and weight.tensor.is_constant
+        is_derivable = self._is_half and is_constant and not any(part.reads_memory for part in weight.children)
+        self._half_layout = context.texel_layout(self._shape, torch.float16) if is_derivable else None
+        is_clampable = self._half_layout is not None and stores_halves(node, context)
+        self._clamp = ClampedBias.of(node.store) if is_clampable else None
+
+    def configurations(self, target: Target) -> Iterator[Patch]:
+        shapes: Iterable[tuple[int, int]] = _PORTABLE_SHAPES if target is FLOOR else _SHAPES
+        for half in (False, True) if self._is_half and target.half_rate else (False,):
+            for patch in patches(self._loops, shapes, half=half):
+                if self._registers(patch) <= (target.tile_registers or target.registers):
+                    yield patch
+
+    def features(self, configuration: Patch) -> tuple[str, ...]:
+        return ("Float16",) * configuration.half
+
+    def _registers(self, patch: Patch) -> int:
+        return patch.registers(self._loops) + _ADDRESS_REGISTERS
+
+    def _grid(self, patch: Patch) -> tuple[Index, ...]:
+        loops = self._loops
+        rows = ceil_div(loops.rows.output.extent, patch.height)
+        columns = ceil_div(loops.columns.output.extent, patch.width)
+        return product(extents(loops.lines)), rows, columns, ceil_div(loops.channel.extent, 4)
+
+    def _half_epilogue(self, patch: Patch) -> ClampedBias | None:
+        return self._clamp if patch.half and not patch.widens(self._loops) else None
+
+    def cost(self, configuration: Patch, target: Target) -> float:
+        patch, node, layouts = configuration, self._node, self._context.layouts
+        clamp = self._half_epilogue(patch)
+        epilogue = clamp.instructions(target) if clamp else general_instructions(node.store, target, half=self._is_half)
+        instructions = _PROLOGUE_INSTRUCTIONS + patch.instructions(self._loops, target)
+        instructions += patch.pixels * (epilogue + _STORE_INSTRUCTIONS)
+        return seconds(
+            target,
+            workgroups=ceil_div(product(self._grid(patch)), _THREADS).high,
+            threads=_THREADS,
+            instructions=instructions,
+            registers=self._registers(patch),
+            moved_bytes=sum(layouts[tensor].size(tensor.shape) for tensor in (*node.inputs, node.output)),
+            between_loads=patch.between_loads(target),
         )
 
-    is_small = node.output.numel < 4 * _BUSY_TEXELS
-    return [tiled(1, DESKTOPS if is_small else ()), tiled(4, TARGETS)]
+    def emit(self, configuration: Patch) -> Alternative:
+        patch, node, loops, image = configuration, self._node, self._loops, self._image
+        shader = Shader("depthwise.comp", self._context, node.origin)
+        patch.define(shader, loops)
+        grid = self._grid(patch)
+        invocation = new_axis(product(grid))
+        with shader.hook("ivec4 locate_patch(int invocation)", invocation=invocation) as hook:
+            hook.line(f"return ivec4({', '.join(map(hook.index, unflatten(invocation.index, grid)))});")
+        image.hooks(shader, half=patch.half)
+        clamp = self._half_epilogue(patch)
+        self._tap_hook(shader, patch)
+        if clamp is None:
+            store_hook(shader, node, **output_counters(loops))
+        else:
+            half_store_hook(shader, node, clamp, **output_counters(loops))
+
+        height, width = loops.rows.output.extent, loops.columns.output.extent
+        define_padding(shader, loops, patch, image.rows, image.columns, tile=(patch.height, patch.width))
+        overhangs = height % patch.height != 0 or width % patch.width != 0
+        shader.define(THREADS=_THREADS, STARTS_FROM_BIAS=clamp is not None, OVERHANGS=overhangs)
+        shader.declare(f"#define PLANES {shader.parameter(product(extents(loops.planes)))}")
+        shader.sizes(FIRST_ROW=image.rows.start, END_ROW=image.rows.end, HEIGHT=height, PATCHES=invocation.extent)
+        shader.sizes(FIRST_COLUMN=image.columns.start, END_COLUMN=image.columns.end, WIDTH=width)
+        flops = 2 * node.output.numel * loops.taps
+        return Alternative(
+            _name(patch), [Dispatch(shader, ceil_div(invocation.extent, _THREADS), _THREADS, flops=flops)]
+        )
+
+    def _tap_hook(self, shader: Shader, patch: Patch) -> None:
+        channel = self._loops.channel
+        if patch.half and self._half_layout is not None:
+            tap = new_axis(self._taps + 1)
+            weight: Expr = Load(
+                self._context.derive(self._shape, self._half_layout, self._tap_or_bias), (tap.index, channel.index)
+            )
+        else:
+            tap = new_axis(self._taps)
+            weight = tap_weight(self._node, tap.index, channel.index)
+        texel = Counter.of([channel], 4).axis
+        with shader.hook("FACTORS load_tap(int tap, int channel)", tap=tap, channel=texel) as hook:
+            hook.line(f"return {factors(hook, weight, channel, 4 * texel.index)};")
+
+    def _tap_or_bias(self, tap: Index, channel: Index) -> Expr:
+        bias = 0 if self._clamp is None else substitute(self._clamp.bias, {self._loops.channel: channel})
+        return choose(tap < self._taps, tap_weight(self._node, tap, channel), bias)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..expr import FLOAT, Expr, choose, kind_of
 from ..index import Axis, Index, IndexLike, as_index, indices, new_axis, product
 from ..ir import Operand
-from ..kernels.depthwise import Depthwise
+from ..kernels.depthwise_window import Depthwise, Slide
 from ..kernels.product import Contraction, Geometry
 from .builder import Builder
 from .matmul import contract, direct_sum
@@ -16,9 +16,6 @@ from .movement import reshaped
 from .padding import read_padded
 from .registry import lowers
 from .values import Value
-
-# Wider windows do not fit the depthwise kernel's registers.
-_WIDEST_DEPTHWISE_SPAN = 16
 
 
 def per_dimension(values: Sequence[IndexLike] | IndexLike, rank: int) -> list[IndexLike]:
@@ -117,19 +114,32 @@ def _depthwise(
     def epilogue(result: Expr) -> Expr:
         return result if bias is None else result + bias.at(channel.index)
 
-    width, step, spacing = (as_index(v).static for v in (window[-1].extent, geometry.stride[-1], geometry.dilation[-1]))
-    tiled = not geometry.transposed and kind_of(op.dtype) is FLOAT
-    if not (tiled and width and step and spacing and max(step, (width - 1) * spacing) < _WIDEST_DEPTHWISE_SPAN):
+    def slide(dim: int) -> Slide | None:
+        sizes = [as_index(v).static for v in (window[dim].extent, geometry.stride[dim], geometry.dilation[dim])]
+        return None if None in sizes else Slide.of(dims[dim], window[dim], *(size or 0 for size in sizes[1:]))
+
+    columns = slide(-1)
+    if geometry.transposed or kind_of(op.dtype) is not FLOAT or columns is None:
         source = geometry.read(x, image.index, source_channel, indices((*outer, across)), indices(window))
         return direct_sum(op, source * tap, window, dims, epilogue)
 
-    # The kernel slides along the last dimension itself, so that neighbouring outputs share their loads.
-    column = new_axis((across.extent - 1) * step + (width - 1) * spacing + 1)
-    along = _Window([*geometry.stride[:-1], 1], geometry.padding, geometry.dilation, transposed=False)
-    source = along.read(x, image.index, source_channel, indices((*outer, column)), (*indices(window[:-1]), as_index(0)))
+    # The kernel slides along the last two dimensions itself, so that neighbouring outputs share their loads.
+    rows = slide(-2) if outer else None
+    slides = [columns] if rows is None else [rows, columns]
+    others = len(window) - len(slides)
+    along = _Window([*geometry.stride[:others], *(1 for _ in slides)], geometry.padding, geometry.dilation, False)
+    positions = (*outer[:others], *(each.position for each in slides))
+    taps = (*indices(window[:others]), *(as_index(0) for _ in slides))
+    source = along.read(x, image.index, source_channel, indices(positions), taps)
+    loops = Depthwise(
+        lines=(image, *outer[:others]),
+        planes=window[:others],
+        rows=rows or Slide.of(new_axis(1), new_axis(1), stride=1, dilation=1),
+        columns=columns,
+        channel=channel,
+    )
     operands = {
-        "input": Operand(source, (image, *outer, *window[:-1], column, channel), (channel,)),
+        "input": Operand(source, (*loops.lines, *loops.planes, *positions[others:], channel), (channel,)),
         "weight": Operand(tap, (*window, channel), (channel,)),
     }
-    loops = Depthwise((image, *outer), across, channel, window, column, step, spacing)
     return op.call("depthwise", operands, loops, (image, *outer, across, channel), dims=dims, epilogue=epilogue)
