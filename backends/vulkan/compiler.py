@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 
 from .assembler import Assembler
 from .calibration import calibrate
+from .codegen.shader import Context
 from .errors import Unsupported
 from .ir import Graph
 from .lowering.program import lower_program
@@ -19,6 +20,7 @@ from .lowering.states import cannot_share, state_names
 from .options import Options
 from .passes.attention import fuse_attention
 from .passes.binding import copy_excess_operands
+from .passes.blocks import choose_blocks, fuse_blocks
 from .passes.cleanup import remove_result_copies
 from .passes.fusion import fuse
 from .passes.in_place import update_in_place
@@ -105,16 +107,31 @@ def _targets_by_storage(options: Options) -> dict[str, tuple[Target, ...]]:
     return dict(sorted(groups.items()))
 
 
+def _copy(graph: Graph) -> Graph:
+    return dataclasses.replace(graph, states=dict(graph.states))
+
+
+def _plans(graph: Graph, options: Options) -> Iterator[tuple[str, Graph, Context]]:
+    """Each plan's name, graph and context: one for a storage, or two if only some of its targets fuse blocks."""
+    for storage, targets in _targets_by_storage(options).items():
+        stored = _copy(graph)
+        layouts = _run(assign_representations, stored, options, storage)
+        groups = choose_blocks(stored, Context(options, dict(layouts), targets, storage))
+        for number, (blocks, group) in enumerate(groups.items()):
+            fused = _copy(stored)
+            _run(fuse_blocks, fused, blocks)
+            name = f"{storage}_blocks" if number else storage
+            yield name, fused, Context(options, dict(layouts), group, storage)
+
+
 def assemble(graph: Graph, options: Options) -> PreprocessResult:
     assembler, handles = Assembler(graph, options), {}
-    for storage, targets in _targets_by_storage(options).items():
-        planned = copy.copy(graph)
-        planned.states = dict(graph.states)
-        layouts = _run(assign_representations, planned, options, storage)
+    for name, planned, context in _plans(graph, options):
+        layouts = context.layouts
         owners = _run(update_in_place, planned, layouts)
         _run(group_splits, planned, layouts, owners)
         waves = _run(schedule, planned, layouts, owners)
-        assembler.add_plan(storage, storage, targets, planned, waves, layouts, owners)
+        assembler.add_plan(name, context.storage, context.targets, planned, waves, layouts, owners)
         handles.update(
             {node.origin.name: node.origin.debug_handles for node in planned.nodes if node.origin.debug_handles}
         )

@@ -8,6 +8,7 @@ from ..codegen.shader import Context
 from ..ir import Call, Map, Node, Update
 from .attention import attention_alternatives
 from .base import Alternative
+from .block import Block, block_alternatives
 from .contraction import contraction_alternatives
 from .depthwise import depthwise_alternatives
 from .elementwise import map_alternatives
@@ -30,6 +31,8 @@ def alternatives(node: Node, context: Context) -> list[Alternative]:
     """Best first. The last runs on any device."""
     if isinstance(node, Map):
         return reduce_alternatives(node, context) or map_alternatives(node, context)
+    if isinstance(node, Block):
+        return block_alternatives(node, context)
     if isinstance(node, Split):
         return split_alternatives(node, context)
     if isinstance(node, Update):

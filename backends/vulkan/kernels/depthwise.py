@@ -90,7 +90,7 @@ class DepthwiseFamily(Family[Patch]):
         self._context = context
         self._loops: Depthwise = node.attributes
         self._image = input_image(node)
-        self._is_half = node.output.dtype is torch.float16 or context.options.is_half(node.origin.module)
+        self._is_half = node.output.dtype is torch.float16 or context.options.allows_half(node.origin)
         # Constant weights are rounded to fp16 once, at load, and get the bias as one more tap.
         weight = node.operands["weight"].value
         self._taps = product(extents(self._loops.window))

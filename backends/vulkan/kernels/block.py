@@ -1,0 +1,298 @@
+"""A depthwise convolution in one dispatch with the 1x1 convolution before it, after it, or both."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from ..codegen.emitter import ZERO
+from ..codegen.shader import Context, Shader
+from ..expr import FLOAT, Expr, Load, choose
+from ..index import Index, as_index, coefficients, equal, indices, new_axis, unflatten, within
+from ..ir import Call, Node, Store
+from ..layout import Layout
+from ..targets import Target
+from ..term import Term, substitute
+from .base import Alternative, Counter, Dispatch, axes_by_name, bind, signature, store_hook
+from .block_tiles import BlockSizes, BlockTile, Epilogues, Side, search_tiles
+from .depthwise import half_store_hook, input_image, output_counters, stores_halves, tap_weight
+from .depthwise_epilogue import ClampedBias, general_instructions
+from .depthwise_input import Image
+from .depthwise_window import MOST_HALF_PRODUCTS, Depthwise, define_padding
+from .estimate import seconds
+from .selection import Family, cheapest
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Node):
+    """The 1x1 convolutions are written in the axes of the depthwise one.
+
+    The expansion's pixel is a position of the padded input, and its column the channel. The projection's pixel is an
+    output of the window, and its depth the channel.
+    """
+
+    expansion: Call | None
+    depthwise: Call
+    projection: Call | None
+
+    @property
+    def parts(self) -> tuple[Call, ...]:
+        return tuple(part for part in (self.expansion, self.depthwise, self.projection) if part is not None)
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return tuple(term for part in self.parts for term in part.terms)
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        inner = {part.output for part in self.parts}
+        return tuple(dict.fromkeys(load for part in self.parts for load in part.loads if load.tensor not in inner))
+
+    @property
+    def flops(self) -> int:
+        """Of the parts, without the halos."""
+        products = self.depthwise.output.numel * self.depthwise.attributes.taps
+        for part in filter(None, (self.expansion, self.projection)):
+            products += part.output.numel * part.attributes.depth.extent.high
+        return 2 * products
+
+    @property
+    def image(self) -> Image:
+        """What the first part reads."""
+        image = input_image(self.depthwise)
+        if self.expansion is None:
+            return image
+        return dataclasses.replace(
+            image, value=self.expansion.operands["a"].value, channel=self.expansion.attributes.depth
+        )
+
+
+def block_alternatives(node: Block, context: Context) -> list[Alternative]:
+    return cheapest([BlockFamily(node, context)], context)
+
+
+class BlockFamily(Family[BlockTile]):
+    def __init__(self, node: Block, context: Context) -> None:
+        self._node = node
+        self._context = context
+        self._loops: Depthwise = node.depthwise.attributes
+        self._image = node.image
+        self._depth_lanes = int(node.expansion.attributes.depth.extent) if node.expansion else 0
+        self._hidden_lanes = int(self._loops.channel.extent)
+        self._output_lanes = int(node.projection.attributes.column.extent) if node.projection else 0
+        self._sizes = BlockSizes(
+            loops=self._loops,
+            lines=int(Counter.of(self._loops.lines).count),
+            rows=Side.of(self._loops.rows, self._image.rows),
+            columns=Side.of(self._loops.columns, self._image.columns),
+            depth=math.ceil(self._depth_lanes / 4),
+            hidden=math.ceil(self._hidden_lanes / 4),
+            outputs=math.ceil(self._output_lanes / 4),
+            in_buffers=context.storage == "buffer",
+        )
+        self._is_half = all(
+            part.output.dtype is torch.float16 or context.options.allows_half(part.origin) for part in node.parts
+        ) and all(context.layouts[part.output].dtype is torch.float16 for part in node.parts[:-1])
+        self._taps_start = self._sizes.depth + self._sizes.outputs
+        matrices = self._taps_start + math.ceil((self._loops.taps + 2) / 4)
+        self._weights_shape = tuple(map(as_index, (self._sizes.hidden, matrices, 4, 4)))
+
+    @cached_property
+    def _weights_layout(self) -> Layout | None:
+        layout = self._context.texel_layout(self._weights_shape, torch.float16 if self._is_half else FLOAT)
+        if layout is None or layout.storage != "texture_2d":
+            return layout
+        # With a row for each lane, a matrix's four loads share x, and y is a literal.
+        by_lane = dataclasses.replace(layout, order=(2, 0, 1, 3), cuts=(1,))
+        sides = zip(by_lane.image_extents(self._weights_shape), self._context.options.texture_extents(2), strict=True)
+        return by_lane if all(side <= limit for side, limit in sides) else layout
+
+    @cached_property
+    def _expansion_clamp(self) -> ClampedBias | None:
+        expansion = self._node.expansion
+        if expansion is None or not self._is_half or self._sizes.run < self._sizes.depth:
+            return None
+        return ClampedBias.of(expansion.store)
+
+    @cached_property
+    def _filter_clamp(self) -> ClampedBias | None:
+        depthwise = self._node.depthwise
+        can_store = self._node.projection is not None or stores_halves(depthwise, self._context)
+        is_short = self._loops.taps <= MOST_HALF_PRODUCTS
+        return ClampedBias.of(depthwise.store) if self._is_half and is_short and can_store else None
+
+    # Choosing
+
+    def configurations(self, target: Target) -> Iterable[BlockTile]:
+        if self._weights_layout is None:
+            return ()
+        half = self._is_half and target.half_rate > 0
+        return search_tiles(self._sizes, target, self._epilogues(target, half=half), half=half)
+
+    def features(self, configuration: BlockTile) -> tuple[str, ...]:
+        return ("Float16",) * configuration.half
+
+    def _epilogues(self, target: Target, *, half: bool) -> Epilogues:
+        def instructions(part: Call | None, clamp: ClampedBias | None) -> float:
+            if part is None:
+                return 0
+            if half and clamp is not None:
+                return clamp.instructions(target)
+            return general_instructions(part.store, target, half=self._is_half)
+
+        return Epilogues(
+            expansion=instructions(self._node.expansion, self._expansion_clamp),
+            filter=instructions(self._node.depthwise, self._filter_clamp),
+            projection=instructions(self._node.projection, None),
+        )
+
+    @cached_property
+    def _moved_bytes(self) -> int:
+        return sum(self._context.layouts[t].size(t.shape) for t in (*self._node.inputs, self._node.output))
+
+    def _shared_bytes(self, tile: BlockTile) -> int:
+        return self._sizes.shared_bytes(tile.height, tile.width, tile.chunk, half=tile.half)
+
+    def cost(self, configuration: BlockTile, target: Target) -> float:
+        tile = configuration
+        # Where shared memory is a store of its own, it limits the workgroups of a core as registers do.
+        resident = target.shared_bytes // self._shared_bytes(tile) * tile.threads
+        crowding = target.resident_invocations / resident if target.has_fast_shared_memory else 0
+        return seconds(
+            target,
+            workgroups=math.prod(self._sizes.grid(tile)),
+            threads=tile.threads,
+            instructions=tile.instructions,
+            registers=max(tile.registers, round(crowding * target.full_occupancy_registers)),
+            moved_bytes=self._moved_bytes,
+            between_loads=self._sizes.between_loads(tile, target),
+        )
+
+    # The code
+
+    def emit(self, configuration: BlockTile) -> Alternative:
+        tile, node, loops, image, sizes = configuration, self._node, self._loops, self._image, self._sizes
+        shader = Shader("block.comp", self._context, node.origin)
+        grid = sizes.grid(tile)
+        workgroup = new_axis(math.prod(grid))
+        with shader.hook("ivec4 locate_tile(int workgroup)", workgroup=workgroup) as hook:
+            hook.line(f"return ivec4({', '.join(map(hook.index, unflatten(workgroup.index, grid)))});")
+        image.hooks(shader, half=tile.half)
+        self._weight_hook(shader, half=tile.half)
+
+        height, width = int(loops.rows.output.extent), int(loops.columns.output.extent)
+        shader.define(THREADS=tile.threads, TILE_HEIGHT=tile.height, TILE_WIDTH=tile.width, CHUNK=tile.chunk)
+        shader.define(OVERHANGS=height % tile.height != 0 or width % tile.width != 0)
+        shader.define(EXPANDS=node.expansion is not None, PROJECTS=node.projection is not None)
+        shader.sizes(FIRST_ROW=image.rows.start, END_ROW=image.rows.end, HEIGHT=height, WORKGROUPS=workgroup.extent)
+        shader.sizes(FIRST_COLUMN=image.columns.start, END_COLUMN=image.columns.end, WIDTH=width)
+        self._emit_expansion(shader, tile)
+        self._emit_filter(shader, tile)
+        self._emit_projection(shader, tile)
+
+        dispatch = Dispatch(
+            shader, workgroup.extent, tile.threads, shared_bytes=self._shared_bytes(tile), flops=node.flops
+        )
+        return Alternative("block_fp16" if tile.half else "block", [dispatch])
+
+    def _emit_expansion(self, shader: Shader, tile: BlockTile) -> None:
+        if self._node.expansion is None or tile.expansion is None:
+            return
+        sums, sizes = tile.expansion.shape, self._sizes
+        clamp = self._expansion_clamp if tile.half else None
+        counters = input_image(self._node.depthwise).counters()
+        _finish_hook(shader, "finish_expansion", self._node.expansion.store, clamp, counters, half=tile.half)
+        shader.define(REGION_HEIGHT=sizes.rows.region(tile.height), REGION_WIDTH=sizes.columns.region(tile.width))
+        shader.define(DEPTH=sizes.depth, DEPTH_LANES=self._depth_lanes, EXPANSION_RUN=sizes.run)
+        shader.define(EXPANSION_PIXELS=sums.pixels, EXPANSION_TEXELS=sums.texels, EXPANSION_SPLIT=tile.expansion.split)
+        shader.define(EXPANSION_STARTS_FROM_BIAS=clamp is not None, EXPANSION_BIAS=self._loops.taps)
+
+    def _emit_filter(self, shader: Shader, tile: BlockTile) -> None:
+        node, loops, patch = self._node, self._loops, tile.filter.shape
+        clamp = self._filter_clamp if tile.half else None
+        counters = output_counters(loops)
+        if node.projection is not None:
+            _finish_hook(shader, "finish_filter", node.depthwise.store, clamp, counters, half=tile.half)
+        elif clamp is not None:
+            half_store_hook(shader, node.depthwise, clamp, **counters)
+        else:
+            store_hook(shader, node.depthwise, **counters)
+        patch.define(shader, loops)
+        if node.expansion is None:
+            define_padding(shader, loops, patch, self._image.rows, self._image.columns, (tile.height, tile.width))
+        else:
+            shader.define(TOP_MARGIN=0, BOTTOM_MARGIN=0, LEFT_MARGIN=0, RIGHT_MARGIN=0)
+        shader.define(FILTER_SPLIT=tile.filter.split, TAP_WEIGHTS=self._taps_start)
+        shader.define(FILTER_STARTS_FROM_BIAS=clamp is not None, FILTER_BIAS=loops.taps + 1)
+
+    def _emit_projection(self, shader: Shader, tile: BlockTile) -> None:
+        projection = self._node.projection
+        if projection is None or tile.projection is None:
+            return
+        counters = {**output_counters(self._loops), "channel": Counter.of([projection.attributes.column], 4)}
+        store_hook(shader, projection, **counters)
+        sums = tile.projection.shape
+        shader.define(PROJECTION_PIXELS=sums.pixels, PROJECTION_TEXELS=sums.texels)
+        shader.define(OUTPUTS=self._sizes.outputs, PROJECTION_WEIGHTS=self._sizes.depth)
+        shader.define(HIDDEN=self._sizes.hidden, HIDDEN_LANES=self._hidden_lanes)
+
+    def _weight_hook(self, shader: Shader, *, half: bool) -> None:
+        """All the weights are one derived constant, since the floor has no bindings for three."""
+        assert self._weights_layout is not None
+        weights = self._context.derive(self._weights_shape, self._weights_layout, self._weight)
+        accessor = shader.accessor(weights)
+        axes = {name: new_axis(size) for name, size in zip(("hidden", "matrix", "lane"), weights.shape, strict=False)}
+        place, _ = accessor.layout.locate(weights.shape, (*indices(axes.values()), as_index(0)))
+        # The strides are written out, so that neighbouring loads differ by constants.
+        steps = [{name: coefficients(part).get((axis,), 0) for name, axis in axes.items()} for part in place]
+        parts = [" + ".join(f"{name} * {step}" for name, step in each.items()) for each in steps]
+        if half and accessor.layout.is_buffer:
+            pair = accessor.read_pair(f"(hidden * {weights.shape[1]} + matrix) * 2 + (lane >> 1)")
+            body = f"uvec4 pair = {pair};\n  return unpack_halves(mix(pair.xy, pair.zw, bvec2((lane & 1) != 0)));"
+        else:
+            body = f"return {accessor.read_halves(parts) if half else accessor.read_texel(parts)};"
+        shader.declare(f"FACTORS load_weight(int hidden, int matrix, int lane) {{\n  {body}\n}}")
+
+    def _weight(self, hidden: Index, matrix: Index, lane: Index, element: Index) -> Expr:
+        """A hidden texel's matrices are the expansion's, the projection's, and then the taps and biases in fours."""
+        node, channel_axis = self._node, self._loops.channel
+        channel = 4 * hidden + element
+        exists = channel < self._hidden_lanes
+        tap = 4 * (matrix - self._taps_start) + lane
+        pieces = [(within(tap, self._loops.taps) & exists, tap_weight(node.depthwise, tap, channel))]
+        for offset, clamp in enumerate((self._expansion_clamp, self._filter_clamp), self._loops.taps):
+            if clamp is not None:
+                pieces.append((equal(tap, offset) & exists, substitute(clamp.bias, {channel_axis: channel})))
+        if node.expansion is not None:
+            depth = 4 * matrix + lane
+            point = {node.expansion.attributes.depth: depth, channel_axis: channel}
+            pieces.append(((depth < self._depth_lanes) & exists, substitute(node.expansion.operands["b"].value, point)))
+        if node.projection is not None:
+            source = 4 * hidden + lane
+            output = 4 * (matrix - self._sizes.depth) + element
+            point = {channel_axis: source, node.projection.attributes.column: output}
+            is_weight = (source < self._hidden_lanes) & within(output, self._output_lanes)
+            pieces.append((is_weight, substitute(node.projection.operands["b"].value, point)))
+        value: Expr = ZERO
+        for condition, weight in pieces:
+            value = choose(condition, weight, value)
+        return value
+
+
+def _finish_hook(
+    shader: Shader, name: str, store: Store, clamp: ClampedBias | None, counters: dict[str, Counter], *, half: bool
+) -> None:
+    """`FACTORS name(arguments..., result)`: the epilogue of a part whose output stays in the workgroup."""
+    if clamp is not None:
+        clamp.declare(shader, f"{name}_clamp")
+        shader.declare(f"{signature('FACTORS', name, counters, 'FACTORS result')} {{ return {name}_clamp(result); }}")
+        return
+    bound, runs = bind(store.value, *counters.values())
+    with shader.hook(signature("FACTORS", name, counters, "vec4 result"), **axes_by_name(counters)) as hook:
+        texel = hook.quad(FLOAT, hook.values(bound, *runs))
+        hook.line(f"return FACTORS(saturate_float16({texel}));" if half else f"return {texel};")

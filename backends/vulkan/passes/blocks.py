@@ -1,0 +1,252 @@
+"""Fuses a depthwise convolution with the 1x1 convolutions next to it, for the targets on which that pays."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..codegen.shader import Context
+from ..expr import FLOAT, Expr, Load, kind_of
+from ..index import Axis, Index, Shape, as_index, extents, product
+from ..ir import Call, Graph, Node, Store, Tensor
+from ..kernels.block import Block, BlockFamily
+from ..kernels.depthwise import DepthwiseFamily, input_image
+from ..kernels.depthwise_window import Depthwise
+from ..kernels.product import Contraction, Product
+from ..kernels.register_product import RegisterProduct
+from ..kernels.selection import Family, ranked
+from ..kernels.staged_product import staged_families
+from ..options import FLOOR_STORAGE_BUFFERS
+from ..targets import FLOOR, SOFTWARE, Target
+from ..term import substitute
+from .binding import has_own_buffer, possible_states
+from .fusion import MOST_INPUTS
+
+# The costs are estimates, and a block has barriers and a pipeline of its own, so it must win clearly.
+_MOST_COST = 0.9
+_FEWEST_FLOPS = 1 << 21  # a smaller block is not worth another plan
+
+Blocks = tuple[Block, ...]
+
+
+def choose_blocks(graph: Graph, context: Context) -> dict[Blocks, tuple[Target, ...]]:
+    """Groups the context's targets by the blocks that they fuse: first those that fuse none.
+
+    A plan adds to the file and to the export, so the others agree on one target's choice: the one that best serves all.
+    """
+    # The floor is for devices that nothing is known of, and a CPU keeps inner tensors in its cache.
+    able = [target for target in context.targets if target not in (FLOOR, SOFTWARE)]
+    candidates = list(_Finder(graph, context).blocks()) if able and context.options.fuse else []
+    prices = _Prices(graph, context)
+    wishes = {target: blocks for target in able if (blocks := _best_blocks(candidates, prices, target))}
+
+    def saved_share(blocks: Blocks, target: Target) -> float:
+        return max(prices.savings(blocks, target) / prices.savings(wishes[target], target), 0)
+
+    agreed = max(wishes.values(), key=lambda blocks: sum(saved_share(blocks, target) for target in wishes), default=())
+    fusing = tuple(target for target in wishes if saved_share(agreed, target) > 0)
+    groups = [((), tuple(target for target in context.targets if target not in fusing)), (agreed, fusing)]
+    return {blocks: targets for blocks, targets in groups if targets}
+
+
+def fuse_blocks(graph: Graph, blocks: Blocks) -> None:
+    """A block takes the place of its last part, where the inputs of all its epilogues are ready."""
+    inner = {part.output for block in blocks for part in block.parts[:-1]}
+    fused = {block.output: block for block in blocks}
+    graph.nodes = [fused.get(node.output, node) for node in graph.nodes if node.output not in inner]
+
+
+def _best_blocks(candidates: Sequence[Block], prices: _Prices, target: Target) -> Blocks:
+    """Those that save most first, since two can want the same convolution."""
+    paying = [block for block in candidates if prices.pays(block, target)]
+    taken: set[Tensor] = set()
+    chosen = set()
+    for block in sorted(paying, key=lambda block: -prices.savings((block,), target)):
+        outputs = {part.output for part in block.parts}
+        if taken.isdisjoint(outputs):
+            taken |= outputs
+            chosen.add(block)
+    return tuple(block for block in candidates if block in chosen)
+
+
+class _Prices:
+    """The seconds of each node's cheapest kernel, with those of its instructions counted twice.
+
+    What halos and idle invocations add is known, and what memory and a dispatch take is a guess.
+    """
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._context = context
+        self._producers = {node.output: node for node in graph.nodes}
+        self._families: dict[Node, Sequence[Family[Any]]] = {}
+        self._prices: dict[tuple[Node, Target], float] = {}
+
+    def _families_of(self, node: Node) -> Sequence[Family[Any]]:
+        if isinstance(node, Block):
+            return [BlockFamily(node, self._context)]
+        assert isinstance(node, Call)
+        if node.kernel == "depthwise":
+            return [DepthwiseFamily(node, self._context)]
+        product = Product(node, self._context)
+        return [RegisterProduct(product), *staged_families(product)]
+
+    def of(self, node: Node, target: Target) -> float:
+        if node not in self._families:
+            self._families[node] = self._families_of(node)
+        if (node, target) not in self._prices:
+            self._prices[node, target] = math.inf
+            issuing = dataclasses.replace(target, resident_invocations=0, bandwidth=math.inf, dispatch_seconds=0)
+            for family, best in ranked(self._families[node], target)[:1]:
+                self._prices[node, target] = family.cost(best, target) + family.cost(best, issuing)
+        return self._prices[node, target]
+
+    def apart(self, block: Block, target: Target) -> float:
+        return sum(self.of(self._producers[part.output], target) for part in block.parts)
+
+    def pays(self, block: Block, target: Target) -> bool:
+        is_better = self.of(block, target) <= _MOST_COST * self.apart(block, target)
+        return is_better and self.of(block, FLOOR) < math.inf
+
+    def savings(self, blocks: Blocks, target: Target) -> float:
+        return sum(self.apart(block, target) - self.of(block, target) for block in blocks)
+
+
+class _Finder:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._graph = graph
+        self._context = context
+        self._producers = {node.output: node for node in graph.nodes}
+        self._readers = graph.readers()
+        self._results = graph.results
+        self._states = possible_states(graph)
+
+    def blocks(self) -> Iterator[Block]:
+        """Every fusion that is legal."""
+        for node in self._graph.nodes:
+            if not (isinstance(node, Call) and node.kernel == "depthwise" and _is_static_and_flat(node)):
+                continue
+            expansions = dict.fromkeys((None, self._expansion(node)))
+            projections = dict.fromkeys((None, self._projection(node)))
+            for expansion, projection in itertools.product(expansions, projections):
+                if expansion or projection:
+                    block = _block(expansion, node, projection)
+                    if self._is_legal(block):
+                        yield block
+
+    def _is_private(self, tensor: Tensor, reader: Call, load: Load) -> bool:
+        """Whether nothing but this one load, in the reader's first operand, needs the tensor."""
+        _, *others = reader.terms
+        is_read_again = any(other.tensor is tensor for term in others for other in term.walk(Load))
+        is_read_once = len(self._readers[tensor]) == 1 and not is_read_again
+        is_plain = not any(part.reads_memory for part in load.index) and kind_of(tensor.dtype) is FLOAT
+        return is_read_once and is_plain and tensor not in self._results and tensor not in self._states
+
+    def _expansion(self, depthwise: Call) -> Call | None:
+        load, channel = input_image(depthwise).value, depthwise.attributes.channel
+        if not isinstance(load, Load) or not self._is_private(load.tensor, depthwise, load):
+            return None
+        node = self._producers.get(load.tensor)
+        if not isinstance(node, Call) or not _is_pointwise(node):
+            return None
+        point = _solved(node.store.index, load.index)
+        column = node.attributes.column
+        if point is None or point.get(column) != channel.index or column.extent != channel.extent:
+            return None
+        if any(channel in value.axes for axis, value in point.items() if axis is not column):
+            return None
+        return _moved(node, point, (*depthwise.operands["input"].axes,))
+
+    def _projection(self, depthwise: Call) -> Call | None:
+        readers = self._readers.get(depthwise.output, ())
+        node = self._graph.nodes[readers[0]] if readers else None
+        if not isinstance(node, Call) or not _is_pointwise(node):
+            return None
+        load = node.operands["a"].value
+        if (
+            not isinstance(load, Load)
+            or load.tensor is not depthwise.output
+            or not self._is_private(load.tensor, node, load)
+        ):
+            return None
+        loops: Contraction = node.attributes
+        point = _solved(load.index, depthwise.store.index)
+        if point is None or point.get(loops.depth) != depthwise.attributes.channel.index:
+            return None
+        # Each of its pixels must be a pixel of the window's output, and the reverse.
+        is_renaming = all(
+            isinstance(value.atom, Axis) and value.atom.extent == axis.extent for axis, value in point.items()
+        )
+        is_whole = (
+            product(extents(point)) == product(depthwise.output.shape) == product(extents((*loops.rows, loops.depth)))
+        )
+        return _moved(node, point, (*depthwise.store.axes[:-1], loops.column)) if is_renaming and is_whole else None
+
+    def _is_legal(self, block: Block) -> bool:
+        options, layouts = self._context.options, self._context.layouts
+        if len({options.allows_half(part.origin) for part in block.parts}) > 1:
+            return False
+        if block.flops < _FEWEST_FLOPS or block.image.plain_tensor(layouts) is None:
+            return False
+        # The weights become one derived constant, which one dispatch computes.
+        weights = {load.tensor for part in block.parts for load in _weight(part).walk(Load)}
+        others = {load.tensor for part in block.parts for load in part.store.value.walk(Load)}
+        others |= {load.tensor for load in block.image.value.walk(Load)} | {block.output}
+        separate = [tensor for tensor in others if has_own_buffer(tensor) or tensor in self._states]
+        sources = sum(map(has_own_buffer, weights)) + sum(tensor.is_constant for tensor in separate)
+        # Besides those: the pool of small constants and the derived one, and in a call the activations.
+        fits = sources + 2 <= FLOOR_STORAGE_BUFFERS and len(separate) + 3 <= FLOOR_STORAGE_BUFFERS
+        return fits and len(others) <= MOST_INPUTS
+
+
+def _weight(node: Call) -> Expr:
+    return node.operands["weight" if node.kernel == "depthwise" else "b"].value
+
+
+def _has_plain_weights(node: Call) -> bool:
+    weight = _weight(node)
+    is_constant = isinstance(weight, Load) and weight.tensor.is_constant
+    return is_constant and not any(part.reads_memory for part in weight.children)
+
+
+def _is_static_and_flat(depthwise: Call) -> bool:
+    loops: Depthwise = depthwise.attributes
+    image = input_image(depthwise)
+    sizes = (*extents(depthwise.store.axes), image.rows.start, image.rows.end, image.columns.start, image.columns.end)
+    return not loops.planes and all(size.static is not None for size in sizes) and _has_plain_weights(depthwise)
+
+
+def _is_pointwise(node: Call) -> bool:
+    if node.kernel != "contraction":
+        return False
+    loops: Contraction = node.attributes
+    is_static = all(size.static is not None for size in extents((*loops.rows, loops.depth, loops.column)))
+    return is_static and product(extents((*loops.batch, *loops.window))) == 1 and _has_plain_weights(node)
+
+
+def _solved(pattern: Shape, index: Shape) -> dict[Axis, Index] | None:
+    """The point at which the pattern equals the index, if each of its coordinates is an axis of its own, or zero."""
+    point: dict[Axis, Index] = {}
+    for coordinate, value in zip(pattern, index, strict=True):
+        if isinstance(axis := coordinate.atom, Axis) and axis not in point:
+            point[axis] = value
+        elif coordinate != 0 or value != as_index(0):
+            return None
+    return point
+
+
+def _moved(node: Call, point: Mapping[Axis, Index], axes: tuple[Axis, ...]) -> Call:
+    """A 1x1 convolution in other axes, which it now stores along."""
+    moved = node.map_terms(lambda term: substitute(term, point))
+    index = tuple(substitute(coordinate, point) for coordinate in node.store.index)
+    return dataclasses.replace(moved, store=Store(axes, index, moved.store.value))
+
+
+def _block(expansion: Call | None, depthwise: Call, projection: Call | None) -> Block:
+    last = projection or depthwise
+    origin = last.origin
+    for part in (depthwise, expansion):
+        origin = origin if part is None else origin.after(part.origin)
+    return Block(origin, last.output, expansion, depthwise, projection)
