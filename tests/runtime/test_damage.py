@@ -76,7 +76,7 @@ DISPATCH = "plans.0.steps.2.alternatives.0.dispatches.0"
         ("plans.0.inputs.0.offset", 2**32 - 4, "overruns its buffer"),
         ("plans.0.status.buffer", 1, "outside scratch memory"),
         ("plans.0.steps.0.alternatives", [], "step fetch has no alternative"),
-        ("plans.0.steps.0.alternatives", [alternative("a")] * 65, "limit of 64 alternatives"),
+        ("plans.0.steps.0.alternatives", [alternative("a")] * 129, "limit of 128 alternatives"),
         ("plans.0.steps.0.alternatives.0.guard", 999, "missing guard"),
         ("plans.0.steps.0.alternatives.0.dispatches.0.bindings.1.resource", 0, "writes a constant or sampled image"),
         (f"{DISPATCH}.pipeline", 99, "missing pipeline"),

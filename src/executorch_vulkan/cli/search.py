@@ -22,7 +22,7 @@ from executorch_vulkan.cli.errors import CommandError
 from executorch_vulkan.cli.output import counted, printable
 from executorch_vulkan.cli.targets import Job, Target
 
-PAGE = 16  # of one problem's candidates in one export; a step holds at most 64 alternatives
+PAGE = 16  # of one problem's candidates in one export; a step holds at most 128 alternatives, of up to two problems
 _SMALLEST_GAIN = 0.03  # anything less is noise
 
 Assignment = dict[str, str]  # a candidate for each of some problems
