@@ -1,7 +1,7 @@
 """That the lab counts what the runtime would really ask of each GPU."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -37,7 +37,14 @@ def test_the_runner_makes_the_same_pipelines_and_dispatches(model, name, tmp_pat
 
     expected = program.inference(read_method(model, None), driver.device(gpu))
     recorded = capture.read(tmp_path / "capture")[-len(expected) :]  # after those that prepare constants
-    assert [found.pipeline.key for found in recorded] == [found.pipeline.key for found in expected]
+    # A device with one subgroup size may offer no way to ask for it, and compiles the same either way.
+    has_one_size = reported["min_subgroup_size"] == reported["max_subgroup_size"]
+
+    def keys(dispatches):
+        pipelines = [found.pipeline for found in dispatches]
+        return [(replace(found, subgroup_size=0) if has_one_size else found).key for found in pipelines]
+
+    assert keys(recorded) == keys(expected)
     assert [found.launch.grid for found in recorded] == [found.launch.grid for found in expected]
 
 

@@ -192,4 +192,4 @@ def test_a_whole_inference(model, most_instructions, most_bytes):
             "doubtful_instructions": most / 50,
         }
         excesses += [f"{name}: {totals[what]:,} {what}" for what, limit in limits.items() if totals[what] > limit]
-    assert excesses == []
+    assert not excesses, "\n".join(excesses)
