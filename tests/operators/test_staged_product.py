@@ -49,7 +49,7 @@ def staged(lowered):
 
 def marks_of(tile):
     """lavapipe takes long to compile a large tile."""
-    return [pytest.mark.slow] if tile.rows * tile.columns > 32 * 64 else []
+    return [pytest.mark.slow] if tile.rows * tile.columns > 32 * 32 else []
 
 
 class Block(nn.Module):
@@ -109,7 +109,7 @@ def test_operands_that_are_halves_already(check_tiling):
     assert len(staged(check_tiling(MatrixProduct, Tiling(MatrixProduct.tiles[-1]), products, inputs))) == 3
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [SharedProduct, pytest.param(MatrixProduct, marks=pytest.mark.slow)])
 def test_the_split_follows_the_cores_and_the_rows(family, check_tiling):
     """With 32x32 tiles, 4 cores take three slices of up to 32 rows, two of up to 64, and then one."""
     tiling = Tiling(family.tiles[-1], Split(most=3, workgroups_a_core=1, cores=4))

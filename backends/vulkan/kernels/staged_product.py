@@ -255,7 +255,7 @@ class _StagedProduct(Family[Tiling]):
         sizes = (product.batch.count * split.most, self._rows, product.column.count * 4)
         # A split never makes more workgroups than the cores have room for.
         most_elements = split.cores * split.workgroups_a_core * tile.rows * tile.columns
-        partials = product.context.scratch([min(math.prod(sizes).high, most_elements)])
+        partials = product.context.scratch([min(math.prod(size.high for size in sizes), most_elements)])
         axes = [new_axis(size) for size in sizes]
         index = (flatten(indices(axes), sizes),)
         counters = {"batch": Counter.of(axes[:1]), "row": Counter.of(axes[1:2]), "column": Counter.of(axes[2:], 4)}
