@@ -80,7 +80,7 @@ class Patch:
     half: bool
 
     def __str__(self) -> str:
-        return f"{self.height}x{self.width} outputs, {self.piece_height}x{self.piece_width} taps"
+        return f"{self.height}x{self.width} outputs; {self.piece_height}x{self.piece_width} taps"
 
     @property
     def pixels(self) -> int:
