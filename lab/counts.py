@@ -135,8 +135,8 @@ def _hot_loop(loop: MachineLoop, *, is_loop: bool) -> HotLoop:
 def _doubt(source: SourceLoop, iterations: dict[MachineLoop, float], *, has_strays: bool) -> str:
     if len(iterations) == 1:
         return ""
-    if source.depends_on_data:
-        return "a tensor's contents steer its loops"
+    if any(loop.depends_on_data for loop in source.walk()):
+        return "values in memory steer its loops"
     if has_strays:
         return "a loop of the machine code has none in the source"
     slack = _FEW_MULTIPLICATIONS * source.iterations

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lab import LabError
+from lab.spirv import without_extensions
 
 # Loops stay as they were written: which of them to unroll is the driver's choice.
 _PASSES = (
@@ -133,7 +134,7 @@ class Shader:
 @functools.lru_cache(maxsize=256)
 def read_shader(spirv: bytes) -> Shader:
     passes = [f"--{name}" for name in _PASSES.split()]
-    simplified = _run(["spirv-opt", "--skip-validation", *passes, "-", "-o", "-"], spirv)
+    simplified = _run(["spirv-opt", "--skip-validation", *passes, "-", "-o", "-"], without_extensions(spirv))
     return Shader(_run(["spirv-dis", "--raw-id", "--no-header", "--no-indent", "-"], simplified).decode())
 
 

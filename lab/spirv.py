@@ -61,3 +61,8 @@ def preserving_nan_and_infinity(code: bytes) -> bytes:
     after_capabilities = opcodes.count(_CAPABILITY)
     instructions[after_capabilities:after_capabilities] = [(_CAPABILITY, [_PRESERVE_CAPABILITY]), (_EXTENSION, name)]
     return _with_instructions(code, instructions)
+
+
+def without_extensions(code: bytes) -> bytes:
+    """For analysis only. Several of spirv-opt's passes do nothing if they meet an extension that they do not know."""
+    return _with_instructions(code, [found for found in _instructions(code) if found[0] != _EXTENSION])

@@ -41,7 +41,7 @@ class SourceLoop:
     inner: tuple[SourceLoop, ...] = ()
     is_constant: bool = False  # its trip count is known when it is compiled
     asks_to_unroll: bool = False
-    depends_on_data: bool = False  # its trips were guessed; for the whole shader, any branch was
+    depends_on_data: bool = False  # its trips were guessed; for the whole shader, a value that steers a loop was
 
     @property
     def trips(self) -> float:
@@ -154,9 +154,8 @@ class _Execution:
         if opcode == "OpLoad":
             return values[0]
         if opcode == "OpAccessChain":
-            if any(value is None or np.ndim(value) for value in values[1:]):
-                return None
-            return part_of(values[0], [int(value) for value in values[1:]])
+            indices = [int(value) for value in values[1:] if value is not None and not np.ndim(value)]
+            return part_of(values[0], indices) if len(indices) == len(values) - 1 else None
         if opcode == "OpBitcast" and self._filled(instruction.operands[0], "0") is None:
             return None
         return evaluate(instruction, values)
@@ -265,4 +264,7 @@ def count_trips(shader: Shader, launch: Launch, subgroup_size: int) -> SourceLoo
         )
 
     top = describe(whole, entries=len(mask), iterations=len(mask))
-    return replace(top, depends_on_data=bool(execution.guesses))
+    # Taking both sides of a branch only counts both, unless they disagree on a value that steers a later loop.
+    selections = [shader.construct(at) for at in execution.guesses if shader.blocks[at].merge]
+    joined = [phi.inputs[::2] for span in selections for phi in steering.phis[span.stop]]
+    return replace(top, depends_on_data=any(len(set(values)) > 1 for values in joined))

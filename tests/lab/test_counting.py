@@ -32,7 +32,7 @@ void work() { data[gl_GlobalInvocationID.x] *= 3.0; }
 def loops(spirv_of):
     def count(body, push=(0, 0), workgroups=1, subgroup_size=16, uniforms=(), constants=None):
         code = spirv_of(HEAD + "void main() { int id = int(gl_GlobalInvocationID.x);\n" + body + "\n}")
-        shader = read_shader(spirv.specialized(code, constants or {}))
+        shader = read_shader(spirv.preserving_nan_and_infinity(spirv.specialized(code, constants or {})))
         return list(count_trips(shader, Launch((workgroups, 1, 1), push, uniforms), subgroup_size).walk())[1:]
 
     return count
