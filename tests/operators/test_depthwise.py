@@ -44,7 +44,7 @@ def windows():
         pooled(depthwise(6, 3, padding=1), nn.ReLU6()),
         pooled(depthwise(6, 3, stride=2, padding=1, bias=False), nn.ReLU()),
         depthwise(6, 5, padding=(4, 1)),
-        pooled(depthwise(6, 7, stride=(2, 1), padding=3), nn.Hardswish()),
+        pooled(depthwise(6, 9, stride=(2, 1), padding=4), nn.Hardswish()),
         depthwise(6, 3, padding=12, dilation=12),
         Around(lambda x: F.pad(x, (0, 1, 0, 1)), depthwise(6, 3, stride=2), F.silu),
         Around(lambda x: F.pad(x, (1, 1, 1, 1), mode="reflect"), depthwise(6, 3)),

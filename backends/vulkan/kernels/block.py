@@ -23,8 +23,9 @@ from .block_tiles import BlockSizes, BlockTile, Epilogues, Side, search_tiles
 from .depthwise import half_store_hook, input_image, output_counters, stores_halves, tap_weight
 from .depthwise_epilogue import ClampedBias, general_instructions
 from .depthwise_input import Image
-from .depthwise_window import MOST_HALF_PRODUCTS, Depthwise, define_padding
+from .depthwise_window import Depthwise, define_padding
 from .estimate import seconds
+from .product import MOST_HALF_PRODUCTS
 from .selection import Family, cheapest
 
 

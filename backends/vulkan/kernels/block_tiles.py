@@ -11,10 +11,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..targets import Target
 from .depthwise_input import Span
-from .depthwise_window import MOST_HALF_PRODUCTS, Depthwise, Patch, Slide, patches, shared_instructions
+from .depthwise_window import Depthwise, Patch, Slide, patches, shared_instructions
 from .estimate import load_instructions, multiply_add_instructions
+from .product import MOST_HALF_PRODUCTS
 
 _MOST_RUN_TEXELS = MOST_HALF_PRODUCTS // 4
+_MOST_CHUNK_TEXELS = 12  # a chunk's projection adds up in fp16
 _THREADS = (64, 128)
 _SIDES = (4, 6, 7, 8, 14, 16)
 _PATCHES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (1, 7))
@@ -33,6 +35,7 @@ _LOOP_INSTRUCTIONS = 6
 _STORE_INSTRUCTIONS = 4
 _WIDENING_INSTRUCTIONS = 8
 _SPARE_REGISTERS = 10
+_LOOP_REGISTERS = 4  # for what a compiler hoists out of the loop over chunks
 
 Shape = TypeVar("Shape")
 
@@ -228,10 +231,11 @@ class _Search:
         """For each tile, chunk and workgroup, the shapes of its phases with the fewest instructions."""
         sizes = self._sizes
         for height, width in itertools.product(sizes.rows.tiles(), sizes.columns.tiles()):
-            if sizes.halo(height, width) > _MOST_HALO_PIXELS:
+            # Patches are wide, so where the two sides are alike a tall tile has nothing on its transpose.
+            if sizes.halo(height, width) > _MOST_HALO_PIXELS or (sizes.rows == sizes.columns and height > width):
                 continue
             region = sizes.rows.region(height) * sizes.columns.region(width)
-            for chunk in _divisors(sizes.hidden, _MOST_RUN_TEXELS):
+            for chunk in _divisors(sizes.hidden, _MOST_CHUNK_TEXELS):
                 if sizes.shared_bytes(height, width, chunk, half=self._half) <= self._shared_bytes:
                     yield from filter(None, (self._best(height, width, region, chunk, threads) for threads in _THREADS))
 
@@ -242,6 +246,8 @@ class _Search:
             return None
         clearing = _STORE_INSTRUCTIONS * sizes.halo(height, width) * chunk / threads
         expansions = _frontier(self._expansions(region, chunk, threads, clearing)) if sizes.depth else _ABSENT
+        if not expansions:
+            return None
         filters = _frontier(self._filters(height, width, chunk, threads))
         chunks = sizes.hidden // chunk if sizes.outputs else 1
         fitting = []
@@ -304,7 +310,7 @@ class _Search:
                     instructions=_PHASE_INSTRUCTIONS + chunk * step + _WIDENING_INSTRUCTIONS * sums.count * self._half,
                     once=sums.pixels * _PIXEL_INSTRUCTIONS + store,
                     registers=registers if self._half else registers - 4 * sums.count,
-                    kept=4 * sums.count,
+                    kept=4 * sums.count + _LOOP_REGISTERS,
                     phase=Phase(sums, outputs // sums.texels),
                 )
 

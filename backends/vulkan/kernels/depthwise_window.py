@@ -11,8 +11,8 @@ from ..index import Axis, ceil_div, extents, new_axis
 from ..targets import Target
 from .depthwise_input import Span
 from .estimate import load_instructions, multiply_add_instructions
+from .product import MOST_HALF_PRODUCTS
 
-MOST_HALF_PRODUCTS = 48  # a longer sum widens to fp32 as it goes
 _MOST_UNROLLED_SPAN = 20
 _MOST_UNROLLED_PRODUCTS = 100  # of texels
 _LOOP_INSTRUCTIONS = 12
