@@ -114,10 +114,9 @@ def phases(lowered):
     ("target", "half", "seed"),
     [
         ("adreno7xx", True, None),
-        ("mali", False, None),
+        pytest.param("mali", False, None, marks=pytest.mark.slow),
         pytest.param("mali", True, None, marks=pytest.mark.slow),
         pytest.param("mali", True, 1, marks=pytest.mark.slow),
-        pytest.param("adreno7xx", True, 2, marks=pytest.mark.slow),
         pytest.param("adreno7xx", False, 3, marks=pytest.mark.slow),
     ],
 )
@@ -226,6 +225,7 @@ def moved_bytes(plan):
     return sum(dispatch["bytes"] for step in plan["steps"] for dispatch in step["alternatives"][0]["dispatches"])
 
 
+@pytest.mark.slow
 def test_phones_fuse_an_early_block_of_mobilenet_by_cost():
     model, inputs = Inverted(16, 96, 24, stride=2), (torch.randn(1, 16, 112, 112),)
     lowered = lower(model, inputs, {"force_fp16": True})

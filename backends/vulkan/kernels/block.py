@@ -222,7 +222,7 @@ class BlockFamily(Family[BlockTile]):
         elif clamp is not None:
             half_store_hook(shader, node.depthwise, clamp, **counters)
         else:
-            store_hook(shader, node.depthwise, **counters)
+            store_hook(shader, node.depthwise, "vec4", **counters)
         patch.define(shader, loops)
         if node.expansion is None:
             define_padding(shader, loops, patch, self._image.rows, self._image.columns, (tile.height, tile.width))
@@ -236,7 +236,7 @@ class BlockFamily(Family[BlockTile]):
         if projection is None or tile.projection is None:
             return
         counters = {**output_counters(self._loops), "channel": Counter.of([projection.attributes.column], 4)}
-        store_hook(shader, projection, **counters)
+        store_hook(shader, projection, "vec4", **counters)
         sums = tile.projection.shape
         shader.define(PROJECTION_PIXELS=sums.pixels, PROJECTION_TEXELS=sums.texels)
         shader.define(OUTPUTS=self._sizes.outputs, PROJECTION_WEIGHTS=self._sizes.depth)

@@ -151,7 +151,7 @@ class DepthwiseFamily(Family[Patch]):
         clamp = self._half_epilogue(patch)
         self._tap_hook(shader, patch)
         if clamp is None:
-            store_hook(shader, node, **output_counters(loops))
+            store_hook(shader, node, "vec4", **output_counters(loops))
         else:
             half_store_hook(shader, node, clamp, **output_counters(loops))
 
