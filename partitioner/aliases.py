@@ -57,7 +57,7 @@ class Aliases:
 
 def _annotated_operands(node: Node) -> Iterator[tuple[Node, bool]]:
     """Each operand that the schema marks as aliased, and whether it is written."""
-    for position, parameter in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
+    for position, parameter in enumerate(node.target._schema.arguments):
         if parameter.alias_info is not None:
             given = node.args[position] if position < len(node.args) else node.kwargs.get(parameter.name)
             for leaf in pytree.tree_leaves(given):

@@ -63,7 +63,7 @@ def tag_states(program: ExportedProgram, common: set[str], *, shares_state: bool
         value = values.get(target)
         if value is None and not (target in common and buffer.users):
             continue
-        if value is not None:
+        if value is not None and buffer.meta["val"].numel():  # an empty first value would not load
             buffer.meta["et_init_buffer"] = True  # if the host keeps it, ExecuTorch would leave out its first value
         tags = {node.meta.get(TAG) for node in (value, *buffer.users) if node is not None}
         cause = _why_on_host(buffer, value, tags, results) if returns_tensor else "the method returns no tensor"

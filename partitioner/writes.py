@@ -145,7 +145,7 @@ def _own_value(value: Node, *, like: Node, user: Node) -> Node:
     is_fresh = isinstance(operator, torch._ops.OpOverload) and is_functional(operator)
     # ExecuTorch removes a conversion that changes nothing.
     is_fresh = is_fresh and operator is not aten._to_copy.default
-    is_private = len(value.users) == 1 and (user.op != "output" or user.args[0].count(value) == 1)  # type: ignore[union-attr]
+    is_private = len(value.users) == 1 and (user.op != "output" or user.args[0].count(value) == 1)
     is_in_order = str(value.meta["val"].stride()) == str(wanted.stride())
     if is_fresh and is_private and is_in_order and _has_type_of(value, like):
         return value

@@ -49,7 +49,7 @@ class _Candidate:
         for node in self.nodes:
             yield node, "its result" if node.op == "call_function" else "its value"
             for position in _factors(node) if self.is_product else ():
-                yield node.args[position], f"its operand {node.args[position]}"  # type: ignore[misc]
+                yield node.args[position], f"its operand {node.args[position]}"
 
 
 def calibrate(graph: Graph, program: ExportedProgram, samples: Samples, options: Options) -> None:

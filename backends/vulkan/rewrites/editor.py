@@ -57,12 +57,17 @@ class Editor:
 
     def value(self, node: Node) -> Any:
         """Computes one of `constants`."""
-        if node.op == "placeholder":
-            (target,) = (spec.target for spec in self.program.graph_signature.input_specs if spec.arg.name == node.name)
-            return {**self.program.constants, **self.program.state_dict}[target]
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), self.value)
+        needed = {node}
+        for step in reversed(self.graph.nodes):
+            if step in needed:
+                needed.update(step.all_input_nodes)
+        stored = {**self.program.constants, **self.program.state_dict}
+        values = {source: stored[target] for target, source in stored_placeholders(self.program)}
         with unset_fake_temporarily(), torch.no_grad():
-            return aten_operator(node.target)(*args, **kwargs)
+            for step in sorted(needed - values.keys()):
+                args, kwargs = torch.fx.node.map_arg((step.args, step.kwargs), values.__getitem__)
+                values[step] = aten_operator(step.target)(*args, **kwargs)
+        return values[node]
 
     def remove_unused(self) -> None:
         for node in reversed(self.graph.nodes):

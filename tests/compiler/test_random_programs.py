@@ -1,0 +1,96 @@
+"""Random programs with writes, mixed dtypes, tiny dimensions and several partitions agree with eager PyTorch."""
+
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from tests.harness import BOTH_STORAGES, assert_calls_close, eager, lower
+
+DTYPES = (torch.float32, torch.float32, torch.int64, torch.int32, torch.bool)
+BLOCKABLE = ("aten.add", "aten.mul", "aten.maximum", "aten.cat", "aten.where", "aten.flip", "aten.gt", "aten.clamp")
+
+
+def quarters(*shape, dtype=torch.float32):
+    """Sums and products of these are exact, so a comparison or a conversion cannot go either way."""
+    # ExecuTorch refuses the stride of 0 that arithmetic gives an empty tensor.
+    return torch.empty(shape, dtype=dtype).copy_(torch.randint(-8, 9, shape) / 4)
+
+
+def number(x):
+    return x.int() if x.dtype is torch.bool else x
+
+
+class RandomProgram(nn.Module):
+    """Each step takes earlier values, which all have the input's shape."""
+
+    def __init__(self, rng, shape, length):
+        super().__init__()
+        for name in ("first", "second", "constant"):
+            self.register_buffer(name, quarters(*shape))
+        self.register_buffer("counts", quarters(*shape, dtype=rng.choice(DTYPES)))
+        self.register_buffer("weight", quarters(shape[1], 4))
+        self.register_buffer("other_weight", quarters(shape[1], 4))
+        self.steps = [(self.random_step(rng), rng.random(), rng.random()) for _ in range(length)]
+        self.ending = self.random_ending(rng)
+
+    @staticmethod
+    def random_step(rng):
+        dim, dtype, state = rng.randrange(2), rng.choice(DTYPES), rng.choice(("first", "second", "counts"))
+        return rng.choice(
+            [
+                lambda m, x, a, b: number(a) + number(b),
+                lambda m, x, a, b: (number(a) * number(b).clamp(-1, 1).int()).clamp(-50, 50),
+                lambda m, x, a, b: torch.maximum(a.float(), b.float()).flip(dim),
+                lambda m, x, a, b: torch.where(number(a) > number(b), a, b.to(a.dtype)),
+                lambda m, x, a, b: (number(a).abs() if dtype is torch.bool else a).to(dtype),
+                lambda m, x, a, b: number(a) + number(b).sum(dim, keepdim=True),
+                lambda m, x, a, b: torch.cat([m.constant, a.float()], dim).narrow(dim, a.shape[dim] // 2, a.shape[dim]),
+                lambda m, x, a, b: getattr(m, state),
+                lambda m, x, a, b: getattr(m, state).clone(),
+                lambda m, x, a, b: getattr(m, state).copy_(a),
+                lambda m, x, a, b: m.first.copy_(m.second),
+                lambda m, x, a, b: m.second.add_(a.float().clamp(-2, 2)),
+                lambda m, x, a, b: (getattr(m, state)[:1].copy_(a[-1:].clone()), a)[1],
+                lambda m, x, a, b: x.copy_(a),
+                lambda m, x, a, b: x.add_(1),
+            ]
+        )
+
+    @staticmethod
+    def random_ending(rng):
+        """What a rewrite looks for, or nearly. These are not exact, so nothing reads them."""
+        dim = rng.randrange(2)
+        return rng.choice(
+            [
+                lambda m, a, b: (a @ b.T).tanh().softmax(dim) @ b,
+                lambda m, a, b: (a @ b.T * 0.125).clamp(-9, 9).softmax(dim).T @ a,
+                lambda m, a, b: (a @ m.weight) * (a @ m.other_weight),
+                lambda m, a, b: (a @ m.weight) - (b @ m.other_weight) * (a @ m.weight),
+                lambda m, a, b: (a + 4194304.0) - 4194304.0 + b,
+            ]
+        )
+
+    def forward(self, x, y):
+        values = [x, y]
+        for step, *picks in self.steps:
+            a, b = (values[int(pick**0.5 * len(values))] for pick in picks)
+            values.append(step(self, x, a, b))
+        a, b = (value.float() for value in values[-2:])
+        total = sum(value.float() for value in (*values[2:], self.first, self.second, self.counts))
+        return total.contiguous(), self.ending(self, a, b).contiguous()
+
+
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))])
+def test_random_program(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    shape, dtype = [rng.choice((0, 1, 1, 2, 3, 4, 5, 5, 8)) for _ in range(2)], rng.choice(DTYPES)
+    model = RandomProgram(rng, shape, 8)
+    calls = [(quarters(*shape), quarters(*shape, dtype=dtype)) for _ in range(3)]
+    blocked = rng.sample(BLOCKABLE, rng.choice((0, 1, 2)))
+    lowered = lower(model, calls[0], rng.choice(BOTH_STORAGES), operator_blocklist=blocked)
+    assert lowered.partitions >= 1
+    assert blocked or not lowered.report.declined, lowered.report
+    assert_calls_close(lowered.run(calls), eager(model, calls))
