@@ -18,8 +18,22 @@ from .base import Counter, axes_by_name, bind, fits_float16, signature, store_ho
 
 MOST_VECTOR_ROWS = 8
 MOST_HALF_PRODUCTS = 64  # so many add up in fp16 before they join a sum in fp32
+_MEDIUM_IMAGE_PIXELS = 512
+_LARGE_IMAGE_PIXELS = 2048
+_SHALLOW_DEPTH = 256
 # A smaller product is all overhead, so that more kernels for it would only add to the file.
 FEWEST_TILED_FLOPS = 1 << 19
+
+
+def half_products(pixels: int, depth: int) -> int:
+    """How many of a layer's products add up in fp16.
+
+    Layers on large images come first in a network, where an error grows most, so they widen sooner. The shallow
+    ones wait for memory anyway.
+    """
+    if pixels < _MEDIUM_IMAGE_PIXELS:
+        return MOST_HALF_PRODUCTS
+    return MOST_HALF_PRODUCTS // (4 if pixels >= _LARGE_IMAGE_PIXELS and depth <= _SHALLOW_DEPTH else 2)
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,7 @@ class Product:
         self.column = Counter.of([self.loops.column], 4)
         self.depth = Counter.of((*self.loops.window, self.loops.depth), 4)
         self.flops = 32 * (self.batch.count * self.row.count * self.column.count * self.depth.count).high
+        self.half_products = half_products(self.row.count.high if self.loops.window else 1, 4 * self.depth.count.high)
         # Whether the factors may be rounded to fp16.
         self.is_half = node.output.dtype is torch.float16 or context.options.allows_half(node.origin)
 

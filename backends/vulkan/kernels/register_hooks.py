@@ -17,16 +17,9 @@ from ..term import substitute
 from .base import Counter, Dispatch, bind
 from .blocked_weights import BlockedWeights, Blocking, is_float_constant
 from .factors import factors, padded_texel, read_factors
-from .product import MOST_HALF_PRODUCTS, Product
-
-_MOST_CHUNK_TEXELS = MOST_HALF_PRODUCTS // 4
+from .product import Product
 
 Count = TypeVar("Count", int, Index)
-
-
-def chunk_texels(depth: int) -> int:
-    """Cuts so many texels into equal chunks."""
-    return math.ceil(depth / math.ceil(depth / _MOST_CHUNK_TEXELS)) if depth else 1
 
 
 @dataclass(frozen=True)
@@ -60,11 +53,16 @@ class RegisterCode:
         self._loops = product.loops
         self.tap = Counter.of(product.loops.window)
         self._row_arguments = {"batch": product.batch.axis, "row": product.row.axis, "tap": self.tap.axis}
+        self._most_chunk_texels = product.half_products // 4
         self._whole = new_axis(product.loops.depth.extent // 4)  # the texels of depth that have four lanes
         self._has_whole_texels_only = product.loops.depth.extent % 4 == 0
 
+    def chunk_texels(self, depth: int) -> int:
+        """Cuts so many texels into equal chunks."""
+        return math.ceil(depth / math.ceil(depth / self._most_chunk_texels)) if depth else 1
+
     def is_one_chunk(self, tile: RegisterTile) -> bool:
-        return tile.half and self.tap.count == 1 and self._whole.extent.high <= _MOST_CHUNK_TEXELS * tile.slices
+        return tile.half and self.tap.count == 1 and self._whole.extent.high <= self._most_chunk_texels * tile.slices
 
     def sums_in_half(self, tile: RegisterTile) -> bool:
         """Whether an invocation's sums are exact in fp16."""
@@ -223,7 +221,9 @@ class RegisterCode:
         slice_depth = ceil_div(whole, tile.slices)
         shader.sizes(DEPTH=whole)
         shader.optional_size("SLICE_DEPTH", slice_depth, used=tile.slices > 1)
-        shader.optional_size("CHUNK", chunk_texels(slice_depth.high), used=tile.half and not self.is_one_chunk(tile))
+        shader.optional_size(
+            "CHUNK", self.chunk_texels(slice_depth.high), used=tile.half and not self.is_one_chunk(tile)
+        )
         shader.optional_size("TAPS", self.tap.count, used=self.tap.count != 1)
         shader.optional_size("LAST_TAPS", self.tap.count * (last_lanes > 0), used=last_lanes != 0)
         self._tile_hook(shader, tile)

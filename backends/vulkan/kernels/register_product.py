@@ -13,7 +13,7 @@ from . import estimate
 from .base import Alternative
 from .factors import apart_from_padding
 from .product import Product
-from .register_hooks import RegisterCode, RegisterTile, chunk_texels
+from .register_hooks import RegisterCode, RegisterTile
 from .selection import Family
 
 # Rows, and texels of columns.
@@ -112,7 +112,9 @@ class RegisterProduct(Family[RegisterTile]):
         multiply = 16 * texels * estimate.multiply_add_instructions(target, half=tile.half)
         step = multiply + tile.rows * load_a + 4 * tile.columns * load_b + _LOOP
         steps = math.ceil(self._depth / tile.slices)
-        chunks = math.ceil(steps / chunk_texels(steps)) if tile.half and not self._code.is_one_chunk(tile) else 0
+        chunks = (
+            math.ceil(steps / self._code.chunk_texels(steps)) if tile.half and not self._code.is_one_chunk(tile) else 0
+        )
         tap = steps * step + chunks * 12 * texels + tile.rows * _LOCATE_ROW
         store: float = math.ceil(texels / tile.slices) * _STORE_TEXEL
         if tile.slices > 1:

@@ -10,24 +10,27 @@ from typing import Any
 
 import torch
 
+from ..codegen.scope import Scope
 from ..codegen.shader import Shader
 from ..expr import FLOAT, Expr, choose
-from ..index import Index, as_index, ceil_div, minimum, new_axis, unflatten
+from ..index import Axis, Index, as_index, ceil_div, minimum, new_axis, unflatten
+from ..index import product as all_of
 from ..targets import FLOOR, Target
 from ..term import substitute
 from . import estimate
 from .base import Alternative, Counter, Dispatch, bind
 from .blocked_weights import Blocking, is_float_constant
-from .factors import factors
+from .factors import apart_from_padding, factors
 from .product import MOST_HALF_PRODUCTS, Product
 from .selection import Family
 
-_TILES = ((1, 2), (2, 1), (2, 2), (3, 2), (4, 2), (4, 4))  # pixels, and texels of output channels
+_TILES = ((1, 2), (2, 1), (2, 2), (3, 2), (4, 2), (6, 2), (4, 4))  # pixels, and texels of output channels
 _MOST_TAPS = 11  # that are unrolled; a longer row of the window is cut into equal runs
+_MOST_SEPARATE_TAPS = 4  # of windows that share no pixels, and so need more registers for them
 # Instructions, read off the lab's listings.
 _PROLOGUE = 60
-_MASK = 10
 _STORE_TEXEL = 50
+_SPARE_REGISTERS = 4
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,9 @@ class StemTile:
         return f"{self.rows}x{4 * self.columns}_by{self.threads}"
 
 
-def _unrolled_taps(width: int) -> int:
-    return max((taps for taps in range(1, _MOST_TAPS + 1) if width % taps == 0), default=1)
+def _unrolled_taps(width: int, stride: int) -> int:
+    most = _MOST_TAPS if stride < width else _MOST_SEPARATE_TAPS
+    return max((taps for taps in range(1, most + 1) if width % taps == 0), default=1)
 
 
 def stem_families(product: Product) -> list[Family[Any]]:
@@ -50,7 +54,9 @@ def stem_families(product: Product) -> list[Family[Any]]:
     if loops.geometry is None or loops.geometry.dilation[-1] != 1 or product.batch.count != 1:
         return []
     is_static = product.depth.count.static is not None and product.column.count.static is not None
-    is_thin = loops.depth.extent.high <= 4 and _unrolled_taps(loops.window[-1].extent.high) > 1
+    is_thin = (
+        loops.depth.extent.high <= 4 and _unrolled_taps(loops.window[-1].extent.high, loops.geometry.stride[-1]) > 1
+    )
     is_suited = is_static and is_thin and not product.is_small and is_float_constant(product.b)
     return [Stem(product)] if is_suited else []
 
@@ -63,7 +69,7 @@ class Stem(Family[StemTile]):
         self._stride = loops.geometry.stride[-1]
         self._channels = int(loops.depth.extent)
         self._width = int(loops.window[-1].extent)
-        self._taps = _unrolled_taps(self._width)
+        self._taps = _unrolled_taps(self._width, self._stride)
         self._run = new_axis(self._width // self._taps)
         self._tap_row = Counter.of((*loops.window[:-1], self._run))
         self._line = Counter.of(loops.rows[:-1])
@@ -88,10 +94,8 @@ class Stem(Family[StemTile]):
 
     def _registers(self, tile: StemTile) -> int:
         texels, words = tile.rows * tile.columns, 2 if tile.half else 4
-        sums = texels * (words + 4 * self._widens_each_row(tile))
-        # Windows that overlap keep their pixels for each other.
-        pixels = self._pixels(tile) if self._stride < self._taps else 2 * tile.rows
-        return sums + words * (pixels + self._channels * tile.columns) + 8
+        sums = texels * (6 if self._widens_each_row(tile) else 4)
+        return sums + words * (self._pixels(tile) + 2 * tile.columns) + 6
 
     def configurations(self, target: Target) -> Iterator[StemTile]:
         if target is FLOOR or not target.tile_registers:
@@ -101,14 +105,14 @@ class Stem(Family[StemTile]):
         for rows, columns in fitted:
             tile = StemTile(rows, columns, target.workgroup, half)
             can_block = self._blocking(tile).arrangement(self._product.context, self._strips(tile)) is not None
-            if can_block and self._registers(tile) <= target.tile_registers:
+            if can_block and self._registers(tile) <= min(target.tile_registers, target.registers - _SPARE_REGISTERS):
                 yield tile
 
     def cost(self, tile: StemTile, target: Target) -> float:
         texels, load = tile.rows * tile.columns, estimate.load_instructions(target)
         multiply = 4 * texels * estimate.multiply_add_instructions(target, half=tile.half)
         weights = tile.columns * load / self._blocking(tile).texels_a_load(self._product.context)
-        tap_row = self._taps * self._channels * (multiply + weights) + self._pixels(tile) * (load + _MASK)
+        tap_row = self._taps * self._channels * (multiply + weights) + self._pixels(tile) * load
         return estimate.seconds(
             target,
             workgroups=ceil_div(math.prod(self._grid(tile)), tile.threads).high,
@@ -129,6 +133,29 @@ class Stem(Family[StemTile]):
         point = {window.axis: step, loops.depth: channel, loops.column: column}
         return choose(column < loops.column.extent, substitute(bind(self._product.b, window)[0], point), 0)
 
+    def _input_hooks(
+        self, shader: Shader, outer: Scope, tile: StemTile, line: dict[Axis, Index], first_pixel: Index
+    ) -> None:
+        """Each pixel's offset is written out, so that only those that can be padding are checked."""
+        loops, tap_row = self._product.loops, self._tap_row
+        inside, value = apart_from_padding(self._product.a)
+        tests = [atom.index for atom in inside.children] if len(inside.terms) == 1 else [inside]
+        along_row = {self._across, loops.window[-1], loops.depth}
+        has_row = all_of(test for test in tests if test.axes.isdisjoint(along_row))
+        value = choose(all_of(test for test in tests if not test.axes.isdisjoint(along_row)), value, 0)
+        point = {**line, **tap_row.point}
+        with shader.hook("bool has_row(Tile outer, int tap_row)", outer, tap_row=tap_row.axis) as hook:
+            hook.line(f"return {hook.condition(substitute(has_row, point))};")
+
+        first = first_pixel * self._stride + tap_row.point[self._run] * self._taps
+        last = (self._across.extent - 1) * self._stride + self._width - 1
+        with shader.hook("FACTORS[SPAN] load_row(Tile outer, int tap_row)", outer, tap_row=tap_row.axis) as hook:
+            pixels = ["FACTORS(0.0)"] * ((tile.rows - 1) * self._stride + self._taps)
+            for offset in sorted({i * self._stride + tap for i in range(tile.rows) for tap in range(self._taps)}):
+                window = loops.under_window(len(loops.window) - 1, minimum(first + offset, last))
+                pixels[offset] = factors(hook, substitute(value, point | window), loops.depth, as_index(0))
+            hook.line(f"return FACTORS[SPAN]({', '.join(pixels)});")
+
     def emit(self, tile: StemTile) -> Alternative:
         product, loops = self._product, self._product.loops
         shader = Shader("stem.comp", product.context, product.node.origin)
@@ -143,14 +170,7 @@ class Stem(Family[StemTile]):
         weights = self._blocking(tile).derive(product.context, self._strips(tile), partial(self._weight, tile))
 
         with shader.scope("Tile", "locate_tile", number=number) as outer:
-            offset = new_axis((tile.rows - 1) * self._stride + self._taps)
-            last = (self._across.extent - 1) * self._stride + self._width - 1
-            first = band * tile.rows * self._stride + self._tap_row.point[self._run] * self._taps
-            position = minimum(first + offset.index, last)
-            point = {**on_line, **self._tap_row.point, **loops.under_window(len(loops.window) - 1, position)}
-            head = "FACTORS load_input(Tile outer, int tap_row, int offset)"
-            with shader.hook(head, outer, tap_row=tap_row, offset=offset) as hook:
-                hook.line(f"return {factors(hook, substitute(product.a, point), loops.depth, as_index(0))};")
+            self._input_hooks(shader, outer, tile, on_line, band * tile.rows)
 
             tap = new_axis(self._taps)
             head = "FACTORS[BLOCK] load_weights(Tile outer, int tap_row, int tap)"

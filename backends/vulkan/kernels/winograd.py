@@ -22,7 +22,7 @@ from . import estimate
 from .base import Alternative, Counter, Dispatch
 from .blocked_weights import is_float_constant
 from .factors import factors
-from .product import Contraction, Geometry, Product
+from .product import MOST_HALF_PRODUCTS, Contraction, Geometry, Product
 from .register_product import RegisterProduct
 from .selection import Family
 from .staged_product import staged_families
@@ -34,6 +34,8 @@ _POINTS = {2: (0, 1, -1), 4: (0, math.sqrt(0.5), -math.sqrt(0.5), math.sqrt(2), 
 _INPUT_SCALE = {2: 1 / 4, 4: 1 / 32}
 _WEIGHT_SCALE = {2: 2, 4: 4}
 _FEWEST_CHANNELS = 16
+# The transform back amplifies the products' rounding, so those that need several chunks anyway get short ones.
+_HALF_PRODUCTS = {2: 32, 4: 16}
 _TEAM_PATCHES = {2: 32, 4: 21}  # as many teams as the floor's 128 invocations hold
 _TEXEL_INSTRUCTIONS = 45  # for each point of a patch, in either transform, besides its load; from the lab's listings
 _CACHED_SHARE = 0.75  # an estimate: of the traffic between the three dispatches, what never leaves the caches
@@ -163,6 +165,8 @@ class _Transformed:
         node = Call(self._convolution.node.origin, self._output, "contraction", operands, store, loops)
         product = Product(node, self._context)
         product.is_half = self._half
+        if depth.extent.high > MOST_HALF_PRODUCTS:
+            product.half_products = _HALF_PRODUCTS[self._side]
         weight_bytes = (self._point.extent * depth.extent * column.extent).high * self._dtype.itemsize
         product.moved_bytes = weight_bytes + sum(map(self._uncached_bytes, self.channels))
         return product
