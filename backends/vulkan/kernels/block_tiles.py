@@ -36,6 +36,7 @@ _STORE_INSTRUCTIONS = 4
 _WIDENING_INSTRUCTIONS = 8
 _SPARE_REGISTERS = 10
 _LOOP_REGISTERS = 4  # for what a compiler hoists out of the loop over chunks
+_PIECE_LOOP_REGISTERS = 8  # for a loop over the window's pieces inside that one
 
 Shape = TypeVar("Shape")
 
@@ -293,13 +294,16 @@ class _Search:
 
     def _filters(self, height: int, width: int, chunk: int, threads: int) -> Iterator[_Option]:
         finish = self._epilogues.filter + _STORE_INSTRUCTIONS
+        taps = self._sizes.rows.taps * self._sizes.columns.taps
         for patch, window, registers in self._patches:
             count = height * width // patch.pixels
             if height % patch.height == 0 and width % patch.width == 0 and count <= threads:
                 split = _divisors(chunk, threads // count)[-1]
                 each = window + patch.pixels * finish + _LOOP_INSTRUCTIONS
                 instructions = 2 * _PHASE_INSTRUCTIONS + chunk // split * each
-                yield _Option(instructions, once=0, registers=registers, kept=0, phase=Phase(patch, split))
+                is_nested = self._sizes.outputs > 0 and patch.piece_height * patch.piece_width < taps
+                needed = registers + _PIECE_LOOP_REGISTERS * is_nested
+                yield _Option(instructions, once=0, registers=needed, kept=0, phase=Phase(patch, split))
 
     def _projections(self, pixels: int, chunk: int, threads: int) -> Iterator[_Option]:
         outputs = self._sizes.outputs
