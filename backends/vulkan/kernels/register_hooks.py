@@ -221,9 +221,8 @@ class RegisterCode:
         slice_depth = ceil_div(whole, tile.slices)
         shader.sizes(DEPTH=whole)
         shader.optional_size("SLICE_DEPTH", slice_depth, used=tile.slices > 1)
-        shader.optional_size(
-            "CHUNK", self.chunk_texels(slice_depth.high), used=tile.half and not self.is_one_chunk(tile)
-        )
+        has_chunks = tile.half and not self.is_one_chunk(tile)
+        shader.optional_size("CHUNK", self.chunk_texels(slice_depth.high), used=has_chunks)
         shader.optional_size("TAPS", self.tap.count, used=self.tap.count != 1)
         shader.optional_size("LAST_TAPS", self.tap.count * (last_lanes > 0), used=last_lanes != 0)
         self._tile_hook(shader, tile)

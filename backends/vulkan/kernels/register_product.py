@@ -112,9 +112,8 @@ class RegisterProduct(Family[RegisterTile]):
         multiply = 16 * texels * estimate.multiply_add_instructions(target, half=tile.half)
         step = multiply + tile.rows * load_a + 4 * tile.columns * load_b + _LOOP
         steps = math.ceil(self._depth / tile.slices)
-        chunks = (
-            math.ceil(steps / self._code.chunk_texels(steps)) if tile.half and not self._code.is_one_chunk(tile) else 0
-        )
+        widens = tile.half and not self._code.is_one_chunk(tile)
+        chunks = math.ceil(steps / self._code.chunk_texels(steps)) if widens else 0
         tap = steps * step + chunks * 12 * texels + tile.rows * _LOCATE_ROW
         store: float = math.ceil(texels / tile.slices) * _STORE_TEXEL
         if tile.slices > 1:

@@ -54,9 +54,8 @@ def stem_families(product: Product) -> list[Family[Any]]:
     if loops.geometry is None or loops.geometry.dilation[-1] != 1 or product.batch.count != 1:
         return []
     is_static = product.depth.count.static is not None and product.column.count.static is not None
-    is_thin = (
-        loops.depth.extent.high <= 4 and _unrolled_taps(loops.window[-1].extent.high, loops.geometry.stride[-1]) > 1
-    )
+    taps = _unrolled_taps(loops.window[-1].extent.high, loops.geometry.stride[-1])
+    is_thin = loops.depth.extent.high <= 4 and taps > 1
     is_suited = is_static and is_thin and not product.is_small and is_float_constant(product.b)
     return [Stem(product)] if is_suited else []
 
@@ -157,7 +156,7 @@ class Stem(Family[StemTile]):
             hook.line(f"return FACTORS[SPAN]({', '.join(pixels)});")
 
     def emit(self, tile: StemTile) -> Alternative:
-        product, loops = self._product, self._product.loops
+        product = self._product
         shader = Shader("stem.comp", product.context, product.node.origin)
         shader.define(THREADS=tile.threads, TILE_ROWS=tile.rows, TILE_COLUMNS=tile.columns, HALF=tile.half)
         shader.define(CHANNELS=self._channels, TAPS=self._taps, STRIDE=self._stride)
