@@ -3,9 +3,9 @@
 
 // A matrix product from a tile of registers: the kernel for phones, Apple's GPUs, software drivers and the floor.
 // Columns and depth count texels, a strip is TILE_COLUMNS columns, and a tap is one position of a window.
+// A team is the SLICES invocations that share out the depth of one tile.
 // The hooks follow the loop nest: each computes what the loops inside it share.
 //
-//   Tile locate_tile(int workgroup, int team)  a team is the SLICES invocations that share out a tile's depth
 //   PlaceA locate_a(int batch, int row, int tap)
 //   bool is_inside(PlaceA place)               false on padding, where load_a gives anything
 //   FACTORS load_a(PlaceA place, int depth)
@@ -20,11 +20,6 @@
 #define BLOCK (4 * TILE_COLUMNS)
 #define TEAMS (THREADS / SLICES)
 
-struct Tile {
-  int batch, first_row, strip;
-  bool exists;
-};
-
 #include "hooks.glsl"
 
 #define EACH_ROW [[unroll]] for (int i = 0; i < TILE_ROWS; ++i)
@@ -33,6 +28,37 @@ struct Tile {
 layout(local_size_x = THREADS) in;
 
 vec4 sums[TILE_ROWS][TILE_COLUMNS];
+
+struct Tile {
+  int batch, first_row, strip;
+  bool exists;
+};
+
+// As take_digit(), where `reciprocal` is 2^30 / radix, rounded up.
+int take_digit(inout int value, int radix, int reciprocal) {
+#if HAS_RECIPROCALS
+  int digit = value;
+  value = multiply_high(4 * value, reciprocal);
+  return digit - value * radix;
+#else
+  return take_digit(value, radix);
+#endif
+}
+
+// Strips count fastest, then bands of rows. With UNIFORM, a workgroup has one strip, and a band for each team.
+Tile locate_tile(int team) {
+  int rest = UNIFORM != 0 ? workgroup_index() : workgroup_index() * TEAMS + team;
+  int strip = take_digit(rest, STRIPS, STRIPS_RECIPROCAL);
+#if HAS_BATCHES
+  int band = take_digit(rest, BANDS, BANDS_RECIPROCAL);
+  int batch = rest;
+#else
+  int band = rest;
+  int batch = 0;
+#endif
+  int first_row = (UNIFORM != 0 ? band * TEAMS + team : band) * TILE_ROWS;
+  return Tile(batch, first_row, strip, first_row < ROWS && (HAS_BATCHES == 0 || batch < BATCHES));
+}
 
 int row_of(Tile tile, int i) {
   return i == 0 ? tile.first_row : min(tile.first_row + i, ROWS - 1);
@@ -146,7 +172,7 @@ void store_tile(Tile tile, int team, int slice) {
 void main() {
   int team = SLICES > 1 ? int(gl_LocalInvocationID.x % TEAMS) : int(gl_LocalInvocationID.x);
   int slice = SLICES > 1 ? int(gl_LocalInvocationID.x / TEAMS) : 0;
-  Tile tile = locate_tile(workgroup_index(), team);
+  Tile tile = locate_tile(team);
   if (SLICES == 1 && !tile.exists) {
     return;
   }

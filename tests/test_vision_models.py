@@ -23,9 +23,10 @@ def test_model(name):
     model, inputs, _ = ZOO[name]()
     lowered, (expected,) = lower(model, inputs), eager(model, [inputs])
     lowered.assert_whole()
-    buffers, textures = lowered.programs[0]["plans"]
+    plans = lowered.programs[0]["plans"]
+    buffers, textures = plans[0], plans[-1]
     assert sum(tensor["in_image"] for tensor in textures["tensors"]) >= len(textures["steps"]) - 2
-    for plan in (buffers, textures):
+    for plan in plans:
         (actual,) = lowered.run([inputs], plan=plan["name"])
         errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
         print(name, plan["name"], errors, lowered.calls[0].dispatches, "dispatches")

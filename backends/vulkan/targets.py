@@ -106,7 +106,7 @@ MALI = Target(
     core_rate=5.5e10,
     half_rate=2,
     int8_rate=4,
-    bandwidth=4e10,
+    bandwidth=2.5e10,
     dispatch_seconds=15e-6,
 )
 APPLE = Target(

@@ -13,10 +13,10 @@ from ..targets import Target
 from .depthwise_input import Span
 from .depthwise_window import Depthwise, Patch, Slide, patches, shared_instructions
 from .estimate import load_instructions, multiply_add_instructions
-from .product import MOST_HALF_PRODUCTS
+from .product import MOST_HALF_PRODUCTS, half_products
 
 _MOST_RUN_TEXELS = MOST_HALF_PRODUCTS // 4
-_MOST_CHUNK_TEXELS = 12  # a chunk's projection adds up in fp16
+_MOST_CHUNK_TEXELS = 12
 _THREADS = (64, 128)
 _SIDES = (4, 6, 7, 8, 14, 16)
 _PATCHES = ((1, 1), (1, 2), (2, 2), (1, 4), (2, 4), (1, 7))
@@ -153,6 +153,13 @@ class BlockSizes:
         """The texels of depth that add up in fp16."""
         return math.ceil(self.depth / math.ceil(self.depth / _MOST_RUN_TEXELS))
 
+    def most_chunk(self, *, half: bool) -> int:
+        """In texels. A chunk's projection adds up in fp16."""
+        if not (half and self.outputs):
+            return _MOST_CHUNK_TEXELS
+        pixels = self.lines * self.rows.outputs * self.columns.outputs
+        return min(half_products(pixels, 4 * self.hidden) // 4, _MOST_CHUNK_TEXELS)
+
     def halo(self, height: int, width: int) -> int:
         return self.rows.halo(height) * self.columns.halo(width)
 
@@ -236,7 +243,7 @@ class _Search:
             if sizes.halo(height, width) > _MOST_HALO_PIXELS or (sizes.rows == sizes.columns and height > width):
                 continue
             region = sizes.rows.region(height) * sizes.columns.region(width)
-            for chunk in _divisors(sizes.hidden, _MOST_CHUNK_TEXELS):
+            for chunk in _divisors(sizes.hidden, sizes.most_chunk(half=self._half)):
                 if sizes.shared_bytes(height, width, chunk, half=self._half) <= self._shared_bytes:
                     yield from filter(None, (self._best(height, width, region, chunk, threads) for threads in _THREADS))
 

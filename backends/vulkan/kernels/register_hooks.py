@@ -19,6 +19,7 @@ from .blocked_weights import BlockedWeights, Blocking, is_float_constant
 from .factors import factors, padded_texel, read_factors
 from .product import Product
 
+_RECIPROCAL_ONE = 1 << 30  # as in gemm_registers.comp
 Count = TypeVar("Count", int, Index)
 
 
@@ -189,26 +190,17 @@ class RegisterCode:
 
     # The dispatch
 
-    def _tile_hook(self, shader: Shader, tile: RegisterTile) -> None:
-        batches, strips = self._product.batch.count, self._strips(tile.columns)
+    def _define_grid(self, shader: Shader, tile: RegisterTile) -> None:
+        """Not by the index algebra, whose shortcuts would give each size a pipeline of its own."""
         bands = ceil_div(self._product.row.count, tile.rows)
-        team = new_axis(tile.teams)
-        workgroup = new_axis(Dispatch.launched(self.workgroups(tile)))
-        if tile.uniform:
-            squads = ceil_div(bands, tile.teams)
-            strip = workgroup.index % strips
-            band = workgroup.index // strips % squads * tile.teams + team.index
-            batch = workgroup.index // (strips * squads)
-            exists = (band < bands) & (batch < batches)
-        else:
-            number = workgroup.index * tile.teams + team.index
-            strip = number % strips
-            band = number // strips if batches == 1 else number // strips % bands
-            batch = as_index(0) if batches == 1 else number // (strips * bands)
-            exists = number < batches * bands * strips
-        with shader.hook("Tile locate_tile(int workgroup, int team)", workgroup=workgroup, team=team) as hook:
-            fields = [hook.index(value) for value in (batch, band * tile.rows, strip)]
-            hook.line(f"return Tile({', '.join(fields)}, {hook.condition(exists)});")
+        band_groups = ceil_div(bands, tile.teams) if tile.uniform else bands
+        radices = {"STRIPS": self._strips(tile.columns), "BANDS": band_groups}
+        largest = Dispatch.launched(self.workgroups(tile)).high * tile.teams
+        is_static = all(radix.static and largest * radix.static < _RECIPROCAL_ONE // 2 for radix in radices.values())
+        shader.define(UNIFORM=tile.uniform, HAS_BATCHES=self._product.batch.count != 1, HAS_RECIPROCALS=is_static)
+        shader.sizes(**radices)
+        for name, radix in radices.items():
+            shader.optional_size(f"{name}_RECIPROCAL", math.ceil(_RECIPROCAL_ONE / max(radix.high, 1)), used=is_static)
 
     def dispatch(self, tile: RegisterTile) -> Dispatch:
         product, whole = self._product, self._whole.extent
@@ -225,7 +217,7 @@ class RegisterCode:
         shader.optional_size("CHUNK", self.chunk_texels(slice_depth.high), used=has_chunks)
         shader.optional_size("TAPS", self.tap.count, used=self.tap.count != 1)
         shader.optional_size("LAST_TAPS", self.tap.count * (last_lanes > 0), used=last_lanes != 0)
-        self._tile_hook(shader, tile)
+        self._define_grid(shader, tile)
         if whole != 0:
             self._whole_activation_hooks(shader)
         if last_lanes != 0:

@@ -66,6 +66,8 @@ class RegisterProduct(Family[RegisterTile]):
             tile = RegisterTile(rows, columns, slices, target.workgroup, half, uniform, blocked)
             if (blocked or not self._must_block) and self._is_legal(tile, judge):
                 yield tile
+                if self._is_small:
+                    return  # one tile for all sizes, so that such layers share a pipeline
 
     def _tiles(self) -> list[tuple[int, int]]:
         is_large = self._product.flops >= _FEWEST_LARGE_TILE_FLOPS
