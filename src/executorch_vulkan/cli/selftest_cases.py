@@ -71,6 +71,20 @@ class Convolutions(nn.Module):
         return x, self.transposed(self.grouped(F.max_pool2d(x, 3, 2, 1)))
 
 
+class LargeConvolutions(nn.Module):
+    """Large enough for a fused block and for Winograd's method to pay."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.expand = nn.Conv2d(16, 64, 1)
+        self.depthwise = nn.Conv2d(64, 64, 3, 1, 1, groups=64)
+        self.window = nn.Conv2d(64, 64, 3, 1, 1)
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        x = F.relu6(self.depthwise(F.relu6(self.expand(image))))
+        return (self.window(x) + x,)
+
+
 class Attention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, cache: Tensor) -> tuple[Tensor, ...]:
         attend = F.scaled_dot_product_attention
@@ -104,6 +118,7 @@ CASES = {
     "matmul_fp16": Case(Matmuls, _MATMUL_INPUTS, _FP16),
     "convolution": Case(Convolutions, _normal((1, 3, 27, 22))),
     "convolution_fp16": Case(Convolutions, _normal((1, 3, 27, 22)), _FP16),
+    "large_convolution_fp16": Case(LargeConvolutions, _normal((1, 16, 42, 45)), _FP16),
     "quantized": Case(Quantized, _normal((11, 64))),
     "attention": Case(Attention, _ATTENTION_INPUTS),
     "attention_fp16": Case(Attention, _ATTENTION_INPUTS, _FP16),
