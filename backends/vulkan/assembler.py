@@ -19,7 +19,7 @@ from .kernels.base import Alternative, Dispatch
 from .kernels.repeats import RepeatedKernels
 from .layout import Layout
 from .options import FLOOR_STORAGE_BUFFERS, Options
-from .passes.binding import Binding, bind, exceeds_floor
+from .passes.binding import Binding, bind, exceeds_floor, has_own_buffer
 from .passes.schedule import Waves, lifetimes
 from .resources import Resources
 from .sizes import SizeProgram
@@ -81,6 +81,9 @@ class Assembler:
                         # A step runs one of its alternatives, so theirs may overlap. One that several use spans them.
                         moment = number * _MOST_ALTERNATIVES + rank
                         step_spans[tensor] = (step_spans.get(tensor, (moment,))[0], moment)
+
+        for derived in preparations:
+            constants.update(dict.fromkeys(_pooled_with_constants(context.derivations[derived].inputs)))
 
         if self._options.skip_memory_planning:
             spans = dict.fromkeys(spans, (0, last_wave))
@@ -241,6 +244,12 @@ class Assembler:
 
 
 _NOWHERE = {"buffer": 0, "offset": 0, "size": 0}
+
+
+def _pooled_with_constants(sources: Sequence[Tensor]) -> list[Tensor]:
+    """A preparation's small sources, if the floor has no binding for a second pool beside the first and its result."""
+    small = [source for source in sources if not has_own_buffer(source)]
+    return small if len(sources) - len(small) + 3 > FLOOR_STORAGE_BUFFERS else []
 
 
 def _bindings(shader: Shader, resources: Resources) -> list[Binding]:

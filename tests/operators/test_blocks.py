@@ -134,7 +134,8 @@ def test_awkward_blocks(monkeypatch, target, half, seed):
 
 @pytest.mark.usefixtures("always_fuse")
 def test_the_last_alternative_keeps_to_the_floor():
-    model, inputs = side_by_side((Inverted(6, 22, 7, stride=2), (1, 6, 30, 30)))
+    """The second block's 1x1 weights have a buffer each, which leaves its preparation few bindings."""
+    model, inputs = side_by_side((Inverted(6, 22, 7, stride=2), (1, 6, 30, 30)), (Inverted(64, 256, 64), (1, 64, 7, 7)))
     options = {"targets": ["mali"], "force_fp16": True}
     lowered = check(model, inputs, variants=[options], runs=[{"floor": True}], tolerance=8e-3)
     assert "block" in lowered.calls[0].alternatives

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,8 +10,8 @@ import torch
 from ..codegen.emitter import Emitter
 from ..codegen.scope import Scope
 from ..codegen.shader import Context
-from ..expr import Expr, Load, choose
-from ..index import Index, as_index
+from ..expr import Expr, Load, Lookup, choose
+from ..index import Axis, Index, Symbol, as_index
 from ..ir import Tensor
 from ..layout import Layout, fits_buffer
 from .factors import read_factors
@@ -19,11 +19,15 @@ from .factors import read_factors
 _ORDER = (0, 1, 2, 3, 4)
 
 
-def is_float_constant(value: Expr) -> bool:
-    """Whether a value can be computed at load, and would be no wider than the weights that it comes from."""
+def is_float_constant(value: Expr, axes: Iterable[Axis] = ()) -> bool:
+    """Whether a value can be computed at load, over these axes, and would be no wider than the weights it comes from.
+
+    A constant is not enough: a call's sizes or tensors may choose which part of it is read.
+    """
     tensors = [load.tensor for load in value.walk(Load)]
-    is_static = all(part.static is not None for part in value.walk(Index) if not part.varies)
-    return bool(tensors) and is_static and all(t.is_constant and t.dtype.is_floating_point for t in tensors)
+    is_static = not value.contains(Symbol) and all(axis.extent.static is not None for axis in (*value.axes, *axes))
+    is_float = all(tensor.is_constant and tensor.dtype.is_floating_point for tensor in tensors)
+    return bool(tensors) and is_static and is_float and not value.contains(Lookup)
 
 
 @dataclass(frozen=True)

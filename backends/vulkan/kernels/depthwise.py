@@ -15,6 +15,7 @@ from ..ir import Call
 from ..targets import FLOOR, Target
 from ..term import substitute
 from .base import Alternative, Counter, Dispatch, axes_by_name, first_element, signature, store_hook
+from .blocked_weights import is_float_constant
 from .depthwise_epilogue import ClampedBias, general_instructions
 from .depthwise_input import Image
 from .depthwise_window import Depthwise, Patch, define_padding, patches
@@ -95,8 +96,8 @@ class DepthwiseFamily(Family[Patch]):
         weight = node.operands["weight"].value
         self._taps = product(extents(self._loops.window))
         self._shape = (self._taps + 1, self._loops.channel.extent)
-        is_constant = isinstance(weight, Load) and weight.tensor.is_constant
-        is_derivable = self._is_half and is_constant and not any(part.reads_memory for part in weight.children)
+        is_constant = is_float_constant(weight, (*self._loops.window, self._loops.channel))
+        is_derivable = self._is_half and isinstance(weight, Load) and is_constant
         self._half_layout = context.texel_layout(self._shape, torch.float16) if is_derivable else None
         is_clampable = self._half_layout is not None and stores_halves(node, context)
         self._clamp = ClampedBias.of(node.store) if is_clampable else None

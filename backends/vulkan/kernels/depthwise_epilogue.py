@@ -13,6 +13,7 @@ from ..codegen.shader import Shader
 from ..expr import FLOAT, Const, Expr, Load, Op, Slot, constant
 from ..ir import Store
 from ..targets import Target
+from .blocked_weights import is_float_constant
 from .estimate import load_instructions
 
 _LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -45,9 +46,8 @@ class ClampedBias:
         if not (isinstance(value, Op) and value.name == "add"):
             return None
         result, bias = value.args
-        is_bias = isinstance(bias, Load) and bias.tensor.is_constant and bias.axes <= {store.axes[-1]}
-        is_plain = is_bias and not any(part.reads_memory for part in bias.children)
-        return ClampedBias(bias, low, high) if isinstance(result, Slot) and is_plain else None
+        is_bias = isinstance(bias, Load) and is_float_constant(bias) and bias.axes <= {store.axes[-1]}
+        return ClampedBias(bias, low, high) if isinstance(result, Slot) and is_bias else None
 
     def declare(self, shader: Shader, name: str) -> None:
         """`f16vec4 name(f16vec4 sum)`, which lets a NaN through."""

@@ -64,7 +64,9 @@ class Image:
         if not isinstance(load, Load) or load.kind is not FLOAT or any(part.reads_memory for part in load.index):
             return None
         layout = layouts[load.tensor]
-        if vector_dimension(load.index, self.channel) != layout.packed or not layout.is_aligned(load.tensor.shape):
+        if layout.packed is None or vector_dimension(load.index, self.channel) != layout.packed:
+            return None
+        if not layout.is_aligned(load.tensor.shape):
             return None
         counters = self.counters()
         stepped = {counters[name].axis for name in ("row", "column", "channel")}

@@ -29,7 +29,9 @@ def stored_texel(value: Expr, run: Run, context: Context) -> Shape | None:
     if not isinstance(value, Load) or value.kind is not FLOAT or any(i.reads_memory for i in value.index):
         return None
     layout, shape = context.layouts[value.tensor], value.tensor.shape
-    if not layout.is_aligned(shape) or vector_dimension(value.index, run.axis) != layout.packed:
+    if layout.packed is None or vector_dimension(value.index, run.axis) != layout.packed:
+        return None
+    if not layout.is_aligned(shape):
         return None
     first = tuple(substitute(coordinate, {run.axis: run.start}) for coordinate in value.index)
     return layout.locate(shape, first)[0]

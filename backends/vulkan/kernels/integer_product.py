@@ -71,6 +71,7 @@ def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
     has_bytes = (
         layout.dtype.itemsize == 1
         and layout.is_aligned(load.tensor.shape)
+        and layout.packed is not None
         and vector_dimension(load.index, depth) == layout.packed
         and is_uniform([inside], depth)
         and scale_a is constant(1, scale_a.kind)

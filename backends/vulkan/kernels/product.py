@@ -15,6 +15,7 @@ from ..index import Axis, Index, minimum, product
 from ..ir import Call
 from ..term import substitute
 from .base import Counter, axes_by_name, bind, fits_float16, signature, store_hook
+from .blocked_weights import is_float_constant
 
 MOST_VECTOR_ROWS = 8
 MOST_HALF_PRODUCTS = 64  # so many add up in fp16 before they join a sum in fp32
@@ -91,6 +92,11 @@ class Product:
     @property
     def has_vector_kernel(self) -> bool:
         return self.row.count.low <= MOST_VECTOR_ROWS
+
+    @cached_property
+    def has_constant_weights(self) -> bool:
+        loops = self.loops
+        return is_float_constant(self.b, (*loops.batch, *loops.window, loops.depth, loops.column))
 
     @property
     def is_small(self) -> bool:

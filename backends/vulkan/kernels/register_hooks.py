@@ -15,7 +15,7 @@ from ..expr import FLOAT, Expr, Slot, choose
 from ..index import Index, as_index, ceil_div, flatten, minimum, new_axis, unflatten
 from ..term import substitute
 from .base import Counter, Dispatch, bind
-from .blocked_weights import BlockedWeights, Blocking, is_float_constant
+from .blocked_weights import BlockedWeights, Blocking
 from .factors import factors, padded_texel, read_factors
 from .product import Product
 
@@ -82,11 +82,6 @@ class RegisterCode:
     # Weights
 
     @cached_property
-    def _has_constant_weights(self) -> bool:
-        counts = (self._product.batch.count, self._product.column.count, self._product.depth.count)
-        return all(count.static is not None for count in counts) and is_float_constant(self._product.b)
-
-    @cached_property
     def _weight_batches(self) -> int:
         """Batches that share their weights share one copy."""
         return 1 if self._product.b.axes.isdisjoint(self._loops.batch) else int(self._product.batch.count)
@@ -97,7 +92,7 @@ class RegisterCode:
         return Blocking(streams, steps, 4, columns, torch.float16 if half else FLOAT)
 
     def can_block(self, columns: int, *, half: bool) -> bool:
-        if not self._has_constant_weights:
+        if not self._product.has_constant_weights:
             return False
         strips = int(self._strips(columns))
         return self._blocking(columns, half=half).arrangement(self._product.context, strips) is not None

@@ -16,6 +16,7 @@ from ..index import Axis, Index, as_index, extents, indices, telescope
 from ..layout import Layout, fits_buffer
 from ..term import substitute
 from .base import Counter, bind
+from .blocked_weights import is_float_constant
 from .product import Product
 
 
@@ -91,13 +92,11 @@ def half_hooks(shader: Shader, product: Product) -> None:
 def derives_weights(product: Product) -> bool:
     """Whether to transpose the weights once at load. Not where another kernel would keep them as they are too."""
     weights, loops = product.b, product.loops
-    if not (isinstance(weights, Load) and weights.tensor.is_constant) or product.row.count.static is None:
+    if not is_float_constant(weights, _weight_axes(product)) or product.row.count.static is None:
         return False
     shape = extents(_weight_axes(product))
-    return (
-        StoredHalves.of(weights, loops.column, loops.depth, product.context) is not None
-        and all(size.static is not None for size in shape)
-        and fits_buffer(shape, _row_major_halves(len(shape)), product.context.options)
+    return StoredHalves.of(weights, loops.column, loops.depth, product.context) is not None and fits_buffer(
+        shape, _row_major_halves(len(shape)), product.context.options
     )
 
 

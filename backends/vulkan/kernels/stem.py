@@ -19,7 +19,7 @@ from ..targets import FLOOR, Target
 from ..term import substitute
 from . import estimate
 from .base import Alternative, Counter, Dispatch, bind
-from .blocked_weights import Blocking, is_float_constant
+from .blocked_weights import Blocking
 from .factors import apart_from_padding, factors
 from .product import MOST_HALF_PRODUCTS, Product
 from .selection import Family
@@ -53,10 +53,9 @@ def stem_families(product: Product) -> list[Family[Any]]:
     loops = product.loops
     if loops.geometry is None or loops.geometry.dilation[-1] != 1 or product.batch.count != 1:
         return []
-    is_static = product.depth.count.static is not None and product.column.count.static is not None
     taps = _unrolled_taps(loops.window[-1].extent.high, loops.geometry.stride[-1])
     is_thin = loops.depth.extent.high <= 4 and taps > 1
-    is_suited = is_static and is_thin and not product.is_small and is_float_constant(product.b)
+    is_suited = is_thin and not product.is_small and product.has_constant_weights
     return [Stem(product)] if is_suited else []
 
 

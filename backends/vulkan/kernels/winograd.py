@@ -20,7 +20,6 @@ from ..targets import FLOOR, Target
 from ..term import substitute
 from . import estimate
 from .base import Alternative, Counter, Dispatch
-from .blocked_weights import is_float_constant
 from .factors import factors
 from .product import MOST_HALF_PRODUCTS, Contraction, Geometry, Product
 from .register_product import RegisterProduct
@@ -59,7 +58,7 @@ def winograd_families(product: Product) -> list[Family[Any]]:
     channels = (loops.depth.extent.static or 0, loops.column.extent.static or 0)
     is_wide = product.batch.count == 1 and min(channels) >= _FEWEST_CHANNELS
     # Transforming weights for each call would cost more than it saves.
-    is_suited = product.context.options.winograd and is_3x3 and is_wide and is_float_constant(product.b)
+    is_suited = product.context.options.winograd and is_3x3 and is_wide and product.has_constant_weights
     return [Winograd(product)] if is_suited else []
 
 

@@ -13,6 +13,7 @@ from ..expr import FLOAT, Expr, Load, kind_of
 from ..index import Axis, Index, Shape, as_index, extents, product
 from ..ir import Call, Graph, Node, Store, Tensor
 from ..kernels.block import Block, BlockFamily
+from ..kernels.blocked_weights import is_float_constant
 from ..kernels.depthwise import DepthwiseFamily, input_image
 from ..kernels.depthwise_window import Depthwise
 from ..kernels.product import Contraction, Product
@@ -207,8 +208,7 @@ def _weight(node: Call) -> Expr:
 
 def _has_plain_weights(node: Call) -> bool:
     weight = _weight(node)
-    is_constant = isinstance(weight, Load) and weight.tensor.is_constant
-    return is_constant and not any(part.reads_memory for part in weight.children)
+    return isinstance(weight, Load) and is_float_constant(weight)
 
 
 def _is_static_and_flat(depthwise: Call) -> bool:
