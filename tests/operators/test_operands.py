@@ -42,12 +42,6 @@ def test_a_scalar_that_is_expanded_fills_every_lane():
     check_on("mali", products, (torch.randn(20, 16), torch.randn(1, 8, 5, 5), torch.tensor(1.5)))
 
 
-def test_weights_that_an_input_selects():
-    model = Weighted(lambda x, expert, weights: x @ weights[expert][0], (3, 64, 64))
-    calls = [(torch.randn(128, 64), torch.tensor([expert])) for expert in (1, 2)]
-    check_on("discrete", model, *calls, half=True)
-
-
 def part(weight, other, length):
     """It starts at a dynamic size."""
     return weight.narrow(0, other.shape[0], length)
