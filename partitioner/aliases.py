@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import GraphModule, Node
@@ -15,6 +16,8 @@ from ..backend.lowering.registry import operator_name
 
 # `with torch.no_grad()` and `with torch.autocast()` become calls of a body: how many arguments precede it.
 _REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+# Their schemas say that the result is a view, but it is a copy where no view would do.
+_VIEWS_OR_COPIES = ("aten.to", "aten.contiguous", "aten.reshape", "aten.reshape_as", "aten.flatten")
 _STORED_MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
@@ -44,11 +47,19 @@ class Aliases:
             elif node.target is operator.getitem:
                 source, position = node.args
                 self._alias(node, region_results[source][position] if source in region_results else source)
-            elif isinstance(node.target, torch._ops.OpOverload):
+            elif isinstance(node.target, torch._ops.OpOverload) and not self._is_copy(node):
                 for operand, is_written in _annotated_operands(node):
                     self._alias(node, operand)
                     if is_written and operand in self.bases:
                         self.written.add(self.bases[operand].name)
+
+    def _is_copy(self, node: Node) -> bool:
+        if operator_name(node.target).rpartition(".")[0] not in _VIEWS_OR_COPIES or node.args[0] not in self.bases:
+            return False
+        # Run again, since the metadata of a program that was loaded from a file shares no storage.
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+        with args[0].fake_mode, enable_python_dispatcher():
+            return not torch._C._is_alias_of(node.target(*args, **kwargs), args[0])
 
     def _alias(self, node: Node, source: object) -> None:
         if isinstance(source, Node) and source in self.bases:

@@ -16,9 +16,6 @@ from ..backend.lowering.states import cannot_share, stored_placeholders
 
 TAG = "delegation_tag"
 
-# A delegate that only writes state has no result, and would be removed as dead code.
-torch.fx.node.has_side_effect(executorch_call_delegate)
-
 
 def contested_constants(constants: set[Node], partitions: list[list[Node]]) -> set[Node]:
     """The stored constants that a partition reads and cannot have, so that they must arrive at run time.
@@ -71,8 +68,14 @@ def tag_states(program: ExportedProgram, common: set[str], *, shares_state: bool
             raise cannot_share(target, cause)
         if target in common and not shares_state:
             cause = "other methods use it too, and share_state is not set"
+        if cause is None and not (buffer.users or shares_state):
+            cause = "nothing reads it"  # but the application may, by its name
         if cause is None:
             buffer.meta[TAG] = tags.pop()
+            if shares_state:
+                # A delegate that only writes for other methods would be removed as dead code. This marks every
+                # backend's delegates in this process, so it waits until it is needed.
+                torch.fx.node.has_side_effect(executorch_call_delegate)
         elif tags != {None}:
             notes.append(f"the buffer {target} stays on the host and is copied on every call, because {cause}")
     return notes

@@ -14,8 +14,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
 
-from ..backend.lowering.registry import is_functional
+from ..backend.lowering.registry import is_functional, operator_name
 from ..backend.lowering.states import stored_placeholders
 from .aliases import Aliases, region_body, written_targets
 from .edits import editable_copy, insert_call, set_result
@@ -37,6 +38,8 @@ def protect_writes(program: ExportedProgram, *, shares_state: bool) -> ExportedP
     _make_buffers(program, written)
     for node in (node for module in modules for node in module.graph.nodes):
         if node.target in _ASSIGNMENTS and node.args[0] in aliases.bases and isinstance(source := node.args[1], Node):
+            if _is_part(node.args[0], aliases.bases[node.args[0]]):
+                continue
             node.target = aten.copy_.default
             node.update_arg(1, _own_value(source, like=node.args[0], user=node))
     for position, destination, value in list(_mutations(program)):
@@ -52,21 +55,22 @@ def protect_writes(program: ExportedProgram, *, shares_state: bool) -> ExportedP
 def refuse_lost_writes(program: ExportedProgram) -> None:
     """`to_edge(...).to_backend(...)` shows us the graph too late for `protect_writes`."""
     mutations = list(_mutations(program))
-    values = [value for _, _, value in mutations]
-    destinations = [destination for _, destination, _ in mutations]
     signature = program.graph_signature
+    values = [(signature.output_specs[position].kind, value) for position, _, value in mutations]
+    overwritten: set[Node] = set()  # ExecuTorch writes back in this order
     for position, destination, value in mutations:
         spec = signature.output_specs[position]
         same_kind = signature.inputs_to_buffers if spec.kind is OutputKind.BUFFER_MUTATION else signature.user_inputs
         if spec.kind is OutputKind.PARAMETER_MUTATION:
             cause = "it is a parameter"
-        elif value is not destination and (value.name in same_kind or value in destinations):
+        elif value is not destination and (value.name in same_kind or value in overwritten):
             cause = f"its new value is {value.name} itself"
-        elif values.count(value) > 1:
+        elif values.count((spec.kind, value)) > 1:
             cause = "another write has the same value"
         elif not _has_type_of(value, destination):
             cause = "its new value has another dtype or shape"
         else:
+            overwritten.add(destination)
             continue
         raise ValueError(
             f"ExecuTorch would lose the write to {spec.target}, because {cause}. Use to_edge_transform_and_lower "
@@ -138,16 +142,42 @@ def _has_type_of(value: Node, like: Node) -> bool:
     return not any(isinstance(a, int) and a == 1 and not (isinstance(b, int) and b == 1) for a, b in sizes)
 
 
+def _is_part(view: Node, base: Node) -> bool:
+    """A write to a part of a tensor becomes a scatter, whose result is a value of its own."""
+    part, whole = view.meta["val"].numel(), base.meta["val"].numel()
+    return isinstance(whole, int) and not (isinstance(part, int) and part == whole)
+
+
+def _is_fresh(node: Node) -> bool:
+    """Whether the node is sure to remain a tensor of its own. What changes nothing is removed."""
+    name = operator_name(node.target)
+    may_be_removed = name in ("aten._to_copy.default", "aten.type_as.default") or "dropout" in name
+    return isinstance(node.target, torch._ops.OpOverload) and is_functional(node.target) and not may_be_removed
+
+
+def _is_private(value: Node, user: Node) -> bool:
+    """Whether it was computed here, and no other write or result may turn out to be the same tensor."""
+    while not _is_fresh(value):
+        if not isinstance(value.target, torch._ops.OpOverload) or not isinstance(value.args[0], Node):
+            return False
+        value = value.args[0]
+    same, pending = {value}, [value]
+    while pending:
+        for reader in pending.pop().users:
+            if reader is user or reader in same or _is_fresh(reader):
+                continue
+            if reader.op == "output" or reader.target in _ASSIGNMENTS:
+                return False
+            same.add(reader)
+            pending.append(reader)
+    return sum(source in same for source in pytree.tree_leaves(user.args)) == 1
+
+
 def _own_value(value: Node, *, like: Node, user: Node) -> Node:
-    """A tensor that only `user` reads, with the dtype, shape and memory format of `like`."""
+    """A tensor that only `user` stores or returns, with the dtype, shape and memory format of `like`."""
     wanted = like.meta["val"]
-    operator = value.target
-    is_fresh = isinstance(operator, torch._ops.OpOverload) and is_functional(operator)
-    # ExecuTorch removes a conversion that changes nothing.
-    is_fresh = is_fresh and operator is not aten._to_copy.default
-    is_private = len(value.users) == 1 and (user.op != "output" or user.args[0].count(value) == 1)
     is_in_order = str(value.meta["val"].stride()) == str(wanted.stride())
-    if is_fresh and is_private and is_in_order and _has_type_of(value, like):
+    if _is_private(value, user) and is_in_order and _has_type_of(value, like):
         return value
     if value.meta["val"].dtype != wanted.dtype:
         value = insert_call(user, aten._to_copy.default, value, dtype=wanted.dtype)

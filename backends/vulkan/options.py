@@ -114,9 +114,6 @@ def _option(default: Any, parse: Callable[[str, Any], Any], text: str) -> Any:
 class Options:
     force_fp16: bool = _option(False, _flag, "store weights and activations in fp16; sums accumulate in fp32")
     fp32_modules: tuple[str, ...] = _option((), _texts, "paths of modules that force_fp16 leaves in fp32")
-    fp16_calibration: tuple[tuple[Any, ...], ...] = _option(
-        (), _calls, "the inputs of some calls; what would go wrong on them in fp16 stays in fp32"
-    )
     storage_type_override: str | None = _option(
         None, _choice(STORAGES), "buffer, texture_2d or texture_3d: use this storage wherever a tensor fits it"
     )
@@ -136,7 +133,6 @@ class Options:
         None, _count, "move constants to .ptd files of at most this size"
     )
     share_state: bool = _option(False, _flag, "let the methods of one program share their mutable buffers")
-    winograd: bool = _option(True, _flag, "use Winograd's method for 3x3 convolutions where it is quicker")
     fuse: bool = _option(True, _flag, "fuse nodes; if off, every node is a dispatch of its own")
     strict: bool = _option(
         False, _flag, "raise an unexpected exception in a node's check instead of declining the node"
@@ -144,6 +140,10 @@ class Options:
     require_dynamic_shapes: bool = _option(False, _flag, "accepted; every operator takes dynamic shapes")
     alias_buffer_mutations: bool = _option(False, _flag, "accepted; mutated buffers are always updated in place")
     skip_tag_memory_metadata: bool = _option(False, _flag, "accepted; without effect")
+    fp16_calibration: tuple[tuple[Any, ...], ...] = _option(
+        (), _calls, "the inputs of some calls; what would go wrong on them in fp16 stays in fp32"
+    )
+    winograd: bool = _option(True, _flag, "use Winograd's method for 3x3 convolutions where it is quicker")
     targets: tuple[str, ...] = _option((), _target_names, "the GPU families to include kernels for (default: all)")
     tuning_results: tuple[Verdict, ...] = _option(
         (), _verdicts, "files that `tune` wrote for an exported program: build their winners in"

@@ -186,6 +186,25 @@ def test_copies_that_cannot_be_shared_later_get_a_warning():
         lower_after_to_edge(methods, BUFFERS)
 
 
+def test_a_write_to_a_copy_is_no_write_to_the_buffer():
+    def scale_copies(cache, x):
+        return cache.mT.contiguous().mul_(2).mT + cache.to(x.dtype, copy=True).add_(x)
+
+    _, methods = programs(scale_copies, add)
+    partitioner = VulkanPartitioner(BUFFERS)
+    to_edge_transform_and_lower(methods, partitioner=[partitioner], compile_config=UNCHECKED)
+    assert partitioner.report.notes == []
+
+
+def test_a_write_through_a_reshape_is_shared():
+    def through_views(cache, x):
+        cache.contiguous().to(x.dtype).reshape(-1).add_(x.flatten())
+        return x + 1
+
+    cache, methods = programs(through_views, project)
+    assert_calls_match(lower_together(methods, SHARED).to_executorch(), cache, [through_views, project])
+
+
 def test_separate_lowerings_are_not_methods_of_one_program():
     _, methods = programs(assign_slice, accumulate_and_return)
     for program in methods.values():

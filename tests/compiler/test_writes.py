@@ -3,11 +3,12 @@
 import pytest
 import torch
 from executorch.exir import to_edge
+from executorch.exir.delegate import executorch_call_delegate
 from torch import nn
 
 from executorch_vulkan import VulkanPartitioner
 from tests.compiler.test_state import Stateful, states
-from tests.harness import BUFFERS, assert_calls_close, check, eager, export, lower, lower_exported
+from tests.harness import BUFFERS, Lowered, assert_calls_close, check, eager, export, lower, lower_exported
 
 CALLS = [(torch.randn(3, 5, generator=torch.Generator().manual_seed(seed)),) for seed in range(3)]
 
@@ -64,18 +65,96 @@ def assigned(self, x):
     return y
 
 
+def parts(self, x):
+    y = x + self.a * 2 + self.b * 3
+    self.a[1:] = self.b[:2]
+    self.b[0] = x[1] > 0
+    self.b[1:].copy_(x[0])
+    self.a[0].fill_(x.sum())
+    return y
+
+
+def through_what_changes_nothing(self, x):
+    y = (x + self.a * 2 + self.b * 3).tanh()
+    self.a.copy_(y.type_as(x))
+    self.b.copy_(torch.dropout(y, 0.5, False).contiguous())
+    return y.to(x.dtype)
+
+
 def stateful(step):
     return Stateful(step, a=torch.randn(3, 5), b=torch.randn(3, 5), count=torch.arange(15).view(3, 5))
 
 
 @pytest.mark.parametrize(
-    "step", [swap, shift_through_views, one_value_twice, other_types, filled, in_a_block, assigned]
+    "step",
+    [
+        swap,
+        shift_through_views,
+        one_value_twice,
+        other_types,
+        filled,
+        in_a_block,
+        assigned,
+        parts,
+        through_what_changes_nothing,
+    ],
 )
 def test_writes_to_buffers(step):
     model = stateful(step)
     assert {"a", "b"} <= set(states(check(model, *CALLS, variants=[BUFFERS])))
     on_host = lower(model, CALLS[0], BUFFERS, operator_allowlist=["aten.add"])
     assert_calls_close(on_host.run(CALLS), eager(model, CALLS))
+
+
+def test_a_write_that_is_safe_adds_no_operator_to_an_allowlist():
+    def step(self, x):
+        y = self.a + x
+        self.a.copy_(y.contiguous())
+        self.b[1:] = x[:2]
+        return y * self.b
+
+    model = stateful(step)
+    allowed = ["aten.add", "aten.mul", "aten.copy", "aten.slice_copy", "aten.slice_scatter"]
+    lowered = lower(model, CALLS[0], BUFFERS, operator_allowlist=allowed)
+    lowered.assert_whole()
+    assert_calls_close(lowered.run(CALLS), eager(model, CALLS))
+
+
+def test_a_buffer_that_is_only_written_stays_where_the_application_can_read_it():
+    def step(self, x):
+        self.a.copy_(x * 2)
+        return x + 1
+
+    lowered = lower(stateful(step), CALLS[0], BUFFERS)
+    assert (states(lowered), lowered.cpu_operators) == ([], ["aten::copy_."])
+
+
+def test_private_state_leaves_dead_delegates_removable(monkeypatch):
+    impure = torch.fx.node._side_effectful_functions - {executorch_call_delegate}
+    monkeypatch.setattr(torch.fx.node, "_side_effectful_functions", impure)
+    lower(stateful(swap), CALLS[0], BUFFERS)
+    assert executorch_call_delegate not in impure
+
+
+def old_input(self, x):
+    y = x + self.a * 2
+    self.a.copy_(x)
+    x.add_(1)
+    return y
+
+
+def also_to_the_input(self, x):
+    y = x + self.a * 2
+    self.a.copy_(y)
+    x.copy_(y)
+    return y * 2
+
+
+@pytest.mark.parametrize("step", [old_input, also_to_the_input])
+def test_after_to_edge_a_write_that_is_kept_is_not_refused(step):
+    model = stateful(step)
+    lowered = Lowered(to_edge(export(model, CALLS[0])).to_backend(VulkanPartitioner(BUFFERS)).to_executorch())
+    assert_calls_close(lowered.run(CALLS), eager(model, CALLS))
 
 
 def test_a_program_that_is_already_functional():
