@@ -149,6 +149,78 @@ def test_share_mutable_buffers(share_state):
     assert_close(result.outputs[1][-1], 3 * x)
 
 
+def count(cache, x):
+    return cache.add_(x) * 1.5
+
+
+def count_down(cache, x):
+    return cache.sub_(x * 3) * 1.5
+
+
+def on_the_host(initial, functions, *, is_shared):
+    methods = {f.__name__: export(Method(initial.clone(), f), (torch.randn(SHAPE),)) for f in functions}
+    planning = MemoryPlanningPass(share_mutable_buffers=is_shared)
+    config = ExecutorchBackendConfig(memory_planning_pass=planning, emit_mutable_buffer_names=is_shared)
+    return lower_together(methods, BUFFERS).to_executorch(config).buffer
+
+
+INITIAL_VALUES = {
+    "zeros": torch.zeros(SHAPE),
+    "contiguous": torch.arange(80.0).view(SHAPE),
+    "channels_last": torch.arange(80.0).view(SHAPE).contiguous(memory_format=torch.channels_last),
+}
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("initial", INITIAL_VALUES.values(), ids=INITIAL_VALUES)
+def test_fresh_state_resets_a_buffer_on_the_host(initial, is_shared):
+    functions = (count, count_down, add)
+    pte, x = on_the_host(initial, functions, is_shared=is_shared), torch.randn(SHAPE)
+    # In Python the methods of one Program lie in the same memory, whether or not they were planned to.
+    first = Runtime.get().load_program(pte)
+    loaded = {f: first if is_shared else Runtime.get().load_program(pte) for f in functions}
+    methods = {f: loaded[f].load_method(f.__name__) for f in functions}
+
+    def initial_caches():
+        common = initial.clone()
+        return {f: common if is_shared else initial.clone() for f in functions}
+
+    def assert_calls(caches, *calls):
+        for function in calls:
+            assert_close(methods[function].execute([x])[-1], function(caches[function], x))
+
+    assert_calls(initial_caches(), add, count, count, count_down, add)
+    for calls in ((count, count_down, count, add), (add, count_down, count)):
+        caches = initial_caches()
+        with runtime.fresh_state():
+            assert_calls(caches, *calls)
+        assert_calls(caches, *functions)
+
+    # The runner maps the file read-only, and with it the constant of a reader that shares nothing.
+    calls = [runner.Call([x], name, reset) for reset in (False, True) for name in ("count", "count", "add")]
+    outputs = runner.run(pte, calls).outputs
+    assert_close(outputs[1][-1], (initial + 2 * x) * 1.5)
+    assert_close(outputs[4][-1], (initial + x) * 1.5)
+    assert_close(outputs[5][-1], initial + x)
+
+
+def test_a_counter_on_the_host_starts_again():
+    methods = {f.__name__: export(Method(torch.tensor(0), f), (torch.tensor(1),)) for f in (count, count_down)}
+    program = Runtime.get().load_program(lower_together(methods, BUFFERS).to_executorch().buffer)
+    method, one = program.load_method("count"), [torch.tensor(1)]
+    assert [method.execute(one)[-1].item() for _ in range(2)] == [1.5, 3]
+    with runtime.fresh_state():
+        assert method.execute(one)[-1].item() == 1.5
+
+
+def test_a_reader_does_not_reset_what_was_overwritten_on_the_host():
+    program = Runtime.get().load_program(on_the_host(torch.ones(SHAPE), (assign, add), is_shared=True))
+    writer, reader, x = program.load_method("assign"), program.load_method("add"), torch.randn(SHAPE)
+    with runtime.fresh_state():
+        writer.execute([x])
+        assert_close(reader.execute([x])[-1], 3 * x)
+
+
 def test_files_that_disagree_in_one_scope_fail_to_load():
     def accumulate_and_attend(cache, x):
         return attend(cache.add_(x), x)
