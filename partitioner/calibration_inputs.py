@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import Interpreter, Node
 from torch.utils import _pytree as pytree
 
 from ..backend.samples import attach_samples, run_calls
 from .ownership import TAG
-from .real_weights import real_weights
 
 
 def fitting_calls(program: ExportedProgram, calls: Sequence[Any], *, is_only_method: bool) -> list[list[Any]]:
@@ -57,12 +57,23 @@ def distribute_calls(program: ExportedProgram, calls: list[list[Any]], notes: li
     values = {node: [call[position] for call in calls] for position, node in enumerate(_user_inputs(program))}
     if not crossing.issubset(values):
         recorder = _Recorder(program, crossing)
-        list(run_calls(program, real_weights(program), recorder, calls))
+        list(run_calls(program, _real_weights(program), recorder, calls))
         values = recorder.values
     for node in members:
         attach_samples(
             node, {source: values[source] for source in node.all_input_nodes if _enters(source, node)}, notes
         )
+
+
+def _real_weights(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """A partitioner is given fake weights, whose converter remembers what it made them from."""
+    real: dict[int, torch.Tensor] = {}
+    for mode in {weight.fake_mode for weight in program.state_dict.values() if isinstance(weight, FakeTensor)}:
+        converter = mode.fake_tensor_converter.meta_converter
+        for tensor, number in converter.describer.lookup_tensor.items():
+            if (fake := converter.tensor_memo.get(number)) is not None:
+                real[id(fake)] = tensor
+    return {name: real[id(w)] if isinstance(w, FakeTensor) else w for name, w in program.state_dict.items()}
 
 
 def _enters(source: Node, node: Node) -> bool:

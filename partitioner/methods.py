@@ -57,11 +57,11 @@ class Methods:
     def __len__(self) -> int:
         return len(self._uses)
 
-    def common_states(self) -> set[str]:
-        """The buffers that one method writes and another uses."""
+    def shared_states(self) -> set[str]:
+        """The buffers that one method writes and another uses, where they set share_state."""
         users = Counter(name for uses in self._uses.values() for name in uses.used)
         common = {name for uses in self._uses.values() for name in uses.written if users[name] > 1}
         for name in sorted(common):
             if len({uses.shares_state for uses in self._uses.values() if name in uses.used}) > 1:
                 raise cannot_share(name, "not every method that uses it sets that option")
-        return common
+        return {name for uses in self._uses.values() if uses.shares_state for name in uses.used & common}

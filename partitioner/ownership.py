@@ -12,8 +12,7 @@ from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node
 
 from ..backend.lowering.host_reads import element_reads
-from ..backend.lowering.states import cannot_share, mark_host_state, stored_placeholders
-from .real_weights import real_weights
+from ..backend.lowering.states import cannot_share, stored_placeholders
 
 TAG = "delegation_tag"
 
@@ -48,8 +47,7 @@ def tag_constants(program: ExportedProgram, constants: set[Node]) -> None:
 def tag_states(program: ExportedProgram, common: set[str], *, shares_state: bool) -> list[str]:
     """Give a partition each buffer that it alone reads and writes. Returns a note on each that the host keeps.
 
-    Other methods use the `common` buffers too. Unless we share those, the host does as `share_mutable_buffers` says.
-    What a partition could have had, but for that, is marked for `fresh_state` to reset on the host.
+    Other methods use the `common` buffers too, and share them.
     """
     results: Any = program.graph.output_node().args[0]
     values = _new_values(program)
@@ -58,7 +56,6 @@ def tag_states(program: ExportedProgram, common: set[str], *, shares_state: bool
         for spec in program.graph_signature.output_specs
     )
     notes = []
-    resettable: dict[str, Node] = {}
     for target, buffer in stored_placeholders(program):
         value = values.get(target)
         if value is None and not (target in common and buffer.users):
@@ -66,12 +63,9 @@ def tag_states(program: ExportedProgram, common: set[str], *, shares_state: bool
         if value is not None and buffer.meta["val"].numel():  # an empty first value would not load
             buffer.meta["et_init_buffer"] = True  # if the host keeps it, ExecuTorch would leave out its first value
         tags = {node.meta.get(TAG) for node in (value, *buffer.users) if node is not None}
-        obstacle = _why_on_host(buffer, value, tags, results)
-        cause = obstacle if returns_tensor else "the method returns no tensor"
-        if target in common and shares_state and cause is not None:
+        cause = _why_on_host(buffer, value, tags, results) if returns_tensor else "the method returns no tensor"
+        if target in common and cause is not None:
             raise cannot_share(target, cause)
-        if target in common and not shares_state:
-            cause = "other methods use it too, and share_state is not set"
         if cause is None and not (buffer.users or shares_state):
             cause = "nothing reads it"  # but the application may, by its name
         if cause is None:
@@ -82,12 +76,6 @@ def tag_states(program: ExportedProgram, common: set[str], *, shares_state: bool
                 torch.fx.node.has_side_effect(executorch_call_delegate)
         elif tags != {None}:
             notes.append(f"the buffer {target} stays on the host and is copied on every call, because {cause}")
-            if obstacle is None and buffer.users:  # its partition sees it before anything else does
-                resettable[target] = buffer
-    if resettable:
-        stored = {**program.constants, **real_weights(program)}
-        for target, buffer in resettable.items():
-            mark_host_state(buffer, stored[target], is_written=target in values)
     return notes
 
 

@@ -73,8 +73,8 @@ class VulkanPartitioner(Partitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         refuse_lost_writes(exported_program)
-        common_states = self._methods.common_states()
-        mark_states(exported_program, common_states)
+        shared_states = self._methods.shared_states()
+        mark_states(exported_program, shared_states)
         tags: list[str] = []
         for graph in _graphs(exported_program.graph_module):
             mark_mislabelled_results(graph)
@@ -87,7 +87,7 @@ class VulkanPartitioner(Partitioner):
                 self.report.delegated_nodes += sum(node.target is not operator.getitem for node in nodes)
             if graph is exported_program.graph:
                 tag_constants(exported_program, constants)
-        self.report.notes += tag_states(exported_program, common_states, shares_state=self.options.share_state)
+        self.report.notes += tag_states(exported_program, shared_states, shares_state=self.options.share_state)
         if self.options.fp16_calibration:
             calls = fitting_calls(
                 exported_program, self.options.fp16_calibration, is_only_method=len(self._methods) == 1
@@ -102,7 +102,9 @@ class VulkanPartitioner(Partitioner):
 
     def _delegation(self, program: ExportedProgram) -> DelegationSpec:
         specs = [CompileSpec(OPTIONS_KEY, self.options.to_bytes())]
-        if self.options.share_state and (on_host := dict(buffers_on_host(program))):
+        # Without share_state only writes matter, to warn that other methods will not see them.
+        on_host = {name: written for name, written in buffers_on_host(program) if written or self.options.share_state}
+        if on_host:
             specs.append(CompileSpec(HOST_BUFFERS_KEY, json.dumps(on_host).encode()))
         return DelegationSpec(VulkanAotBackend.__name__, specs)
 

@@ -63,7 +63,6 @@ add_objects(
   executor/descriptors.cpp
   executor/executor.cpp
   executor/host_memory.cpp
-  executor/host_states.cpp
   executor/loaded_plan.cpp
   executor/preparation.cpp
   executor/recorder.cpp

@@ -14,7 +14,7 @@ from executorch.exir.tensor import scalar_type_enum
 from .codegen.glslang import Source, compile_sources
 from .codegen.shader import Context, Shader
 from .index import Index
-from .ir import Argument, Graph, HostState, Node, Tensor
+from .ir import Argument, Graph, Node, Tensor
 from .kernels.base import Alternative, Dispatch
 from .kernels.repeats import RepeatedKernels
 from .layout import Layout
@@ -222,12 +222,7 @@ class Assembler:
             "sizes": [self._sizes.slot(size) for size in value.shape],
             "upper_bounds": [size.high for size in value.shape],
             "dim_order": argument.dim_order,
-            **(self._host_state(argument.host_state) if argument.host_state else {}),
         }
-
-    def _host_state(self, state: HostState) -> Json:
-        initial = {} if state.initial is None else {"initial": self.weights.add(state.initial)}
-        return {"host_state": "Written" if state.is_written else "Read", **initial}
 
     def finish(self) -> Json:
         inputs, outputs = ([*map(self._argument, group)] for group in (self._graph.inputs, self._graph.outputs))

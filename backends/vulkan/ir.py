@@ -199,21 +199,12 @@ class Update(Node):
 
 
 @dataclass(frozen=True)
-class HostState:
-    """An input that is a mutable buffer in ExecuTorch's memory. The runtime resets it for `fresh_state`."""
-
-    is_written: bool  # by this method
-    initial: bytes | None = field(repr=False)  # in the input's dim order; None for zeros
-
-
-@dataclass(frozen=True)
 class Argument:
     """An input or output of the delegate: a tensor that is dense in `dim_order`, or an integer."""
 
     value: Tensor | Index
     dim_order: tuple[int, ...] = ()
     memory_order: tuple[int, ...] = ()  # where the kernel that writes an input ignores its dim order
-    host_state: HostState | None = None
 
 
 @dataclass(frozen=True)

@@ -49,13 +49,6 @@ bool is_aligned(const flatbuffers::Vector<const format::SizeInstruction*>& sizes
   return sizes.size() == 0 || reinterpret_cast<uintptr_t>(sizes.Data()) % alignof(format::SizeInstruction) == 0;
 }
 
-// Saturates at 2^32, which no range holds.
-uint64_t bytes_at_bounds(const format::Argument& tensor) {
-  uint64_t bytes = find_scalar_type(tensor.scalar_type())->bytes;
-  for (const uint32_t bound : *tensor.upper_bounds()) bytes = std::min(bytes * bound, uint64_t{1} << 32);
-  return bytes;
-}
-
 class Verifier {
  public:
   explicit Verifier(const format::Program& program) : program_(program), slots_(program.sizes()->size()) {}
@@ -70,8 +63,6 @@ class Verifier {
     REQUIRE(program_.plans()->size() > 0, "it has no plan");
     for (const auto* argument : *program_.inputs()) RETURN_IF_ERROR(verify_argument(*argument));
     for (const auto* argument : *program_.outputs()) RETURN_IF_ERROR(verify_argument(*argument));
-    for (const auto* argument : *program_.inputs()) RETURN_IF_ERROR(verify_host_state(*argument, /*is_input=*/true));
-    for (const auto* argument : *program_.outputs()) RETURN_IF_ERROR(verify_host_state(*argument, /*is_input=*/false));
     RETURN_IF_ERROR(verify_targets());
     RETURN_IF_ERROR(verify_sizes());
     RETURN_IF_ERROR(verify_shaders());
@@ -114,19 +105,6 @@ class Verifier {
     }
     for (const uint32_t bound : *argument.upper_bounds()) REQUIRE(bound <= INT32_MAX, "a size's bound exceeds int32");
     return Error::Ok;
-  }
-
-  static Error verify_host_state(const format::Argument& argument, bool is_input) {
-    if (argument.host_state() == format::HostState::None) {
-      REQUIRE(argument.initial() == nullptr, "an argument that is no host state has an initial value");
-      return Error::Ok;
-    }
-    REQUIRE(argument.host_state() <= format::HostState::MAX, "a host state is of an unknown kind");
-    REQUIRE(is_input && argument.kind() == ArgumentKind::Tensor, "a host state is not an input tensor");
-    if (argument.initial() == nullptr) return Error::Ok;
-    REQUIRE(argument.initial()->size() == bytes_at_bounds(argument),
-            "a host state and its initial value differ in size");
-    return short_name(argument.initial()->key());
   }
 
   Error verify_sizes() const {
@@ -239,7 +217,8 @@ class Verifier {
         continue;
       }
       if (ranges[i]->size() == 0 && !are_outputs) continue;
-      const uint64_t bytes = bytes_at_bounds(*arguments[i]);
+      uint64_t bytes = find_scalar_type(arguments[i]->scalar_type())->bytes;
+      for (const uint32_t bound : *arguments[i]->upper_bounds()) bytes = std::min(bytes * bound, uint64_t{1} << 32);
       REQUIRE(bytes <= ranges[i]->size(), "%s %u is larger than its range", are_outputs ? "output" : "input", i);
     }
     return Error::Ok;

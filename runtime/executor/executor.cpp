@@ -30,7 +30,6 @@ Error Executor::load(const void* data, size_t size, const NamedDataMap* map, con
   plan_.pipelines.keep_only(plan_.selection.dispatches);
   RETURN_IF_ERROR(
       plan_.descriptors.create(plan_.device, program, plan_.selection.dispatches, plan_.pipelines, plan_.resources));
-  host_states_.create(program.root(), map);
   return transfers_.create(plan_.device, program.root(), *plan_.selection.plan, plan_.resources);
 }
 
@@ -67,7 +66,6 @@ Error Executor::run(Arguments arguments, bool timed, et_timestamp_t& started, bo
   std::unique_lock<std::mutex> state_lock;
   if (plan_.resources.state_mutex() != nullptr) state_lock = std::unique_lock(*plan_.resources.state_mutex());
   if (fresh_state_request() != 0) RETURN_IF_ERROR(plan_.resources.reset_state(fresh_state_request(), setup_));
-  RETURN_IF_ERROR(host_states_.update(arguments, fresh_state_request()));
   if (poisons_) RETURN_IF_ERROR(plan_.resources.poison(setup_));
   RETURN_IF_ERROR(transfers_.send(arguments, copies_));
   RETURN_IF_ERROR(recorder_.update(choice_.launches, copies_, timed ? &timestamps_ : nullptr, recorded));

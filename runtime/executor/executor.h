@@ -3,7 +3,6 @@
 
 #include <mutex>
 
-#include "executor/host_states.h"
 #include "executor/recorder.h"
 
 namespace executorch_vulkan {
@@ -29,7 +28,6 @@ class Executor {
 
   std::mutex mutex_;
   LoadedPlan plan_;
-  HostStates host_states_;
   Transfers transfers_;
   Timestamps timestamps_;
   Recorder recorder_{plan_, plan_.selection.dispatches, plan_.descriptors, call_};

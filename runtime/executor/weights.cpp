@@ -1,7 +1,6 @@
 #include "executor/weights.h"
 
 #include <cinttypes>
-#include <cstring>
 
 #include "core/checksum.h"
 
@@ -40,21 +39,6 @@ Error upload(const NamedDataMap* map, const format::Buffer& description, const B
 Error upload(const NamedDataMap* map, const format::Image& description, const Image& image, Uploader& uploader) {
   return with_data(map, description.data(), [&](const uint8_t* bytes, size_t /*size*/) {
     return uploader.fill_image(image, description, bytes);
-  });
-}
-
-Error restore(const NamedDataMap* map, const format::Argument& description, const Tensor& tensor) {
-  return with_data(map, description.initial(), [&](const uint8_t* bytes, size_t size) {
-    if (size == 0) {
-      std::memset(tensor.mutable_data_ptr(), 0, tensor.nbytes());
-      return Error::Ok;
-    }
-    if (size != tensor.nbytes()) {
-      return fail(Error::InvalidArgument, "a mutable buffer has %zu bytes, but its initial value has %zu",
-                  tensor.nbytes(), size);
-    }
-    copy_to_tensor(description, bytes, tensor);
-    return Error::Ok;
   });
 }
 

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import warnings
 
 import pytest
 import torch
@@ -135,90 +136,17 @@ def test_a_method_in_fp32_keeps_the_state_in_fp32():
     assert_calls_match(manager, cache, [assign, attend], tolerance=1e-2)
 
 
-@pytest.mark.parametrize("share_state", [False, True])
-def test_share_mutable_buffers(share_state):
-    functions = (add, assign, assign_slice, *(() if share_state else (read_on_cpu,)))
+def test_share_mutable_buffers():
+    functions = (add, assign, assign_slice)
     cache, methods = programs(*functions)
     config = ExecutorchBackendConfig(
         memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=True), emit_mutable_buffer_names=True
     )
-    manager = lower_with_a_partitioner_each(methods, {**SHARED, "share_state": share_state}).to_executorch(config)
+    manager = lower_with_a_partitioner_each(methods, SHARED).to_executorch(config)
     assert_calls_match(manager, cache, [*functions, add])
     x = torch.randn(SHAPE)
     result = runner.run(manager.buffer, [runner.Call([x], "assign"), runner.Call([x], "add")])
     assert_close(result.outputs[1][-1], 3 * x)
-
-
-def count(cache, x):
-    return cache.add_(x) * 1.5
-
-
-def count_down(cache, x):
-    return cache.sub_(x * 3) * 1.5
-
-
-def on_the_host(initial, functions, *, is_shared):
-    methods = {f.__name__: export(Method(initial.clone(), f), (torch.randn(SHAPE),)) for f in functions}
-    planning = MemoryPlanningPass(share_mutable_buffers=is_shared)
-    config = ExecutorchBackendConfig(memory_planning_pass=planning, emit_mutable_buffer_names=is_shared)
-    return lower_together(methods, BUFFERS).to_executorch(config).buffer
-
-
-INITIAL_VALUES = {
-    "zeros": torch.zeros(SHAPE),
-    "contiguous": torch.arange(80.0).view(SHAPE),
-    "channels_last": torch.arange(80.0).view(SHAPE).contiguous(memory_format=torch.channels_last),
-}
-
-
-@pytest.mark.parametrize("is_shared", [False, True])
-@pytest.mark.parametrize("initial", INITIAL_VALUES.values(), ids=INITIAL_VALUES)
-def test_fresh_state_resets_a_buffer_on_the_host(initial, is_shared):
-    functions = (count, count_down, add)
-    pte, x = on_the_host(initial, functions, is_shared=is_shared), torch.randn(SHAPE)
-    # In Python the methods of one Program lie in the same memory, whether or not they were planned to.
-    first = Runtime.get().load_program(pte)
-    loaded = {f: first if is_shared else Runtime.get().load_program(pte) for f in functions}
-    methods = {f: loaded[f].load_method(f.__name__) for f in functions}
-
-    def initial_caches():
-        common = initial.clone()
-        return {f: common if is_shared else initial.clone() for f in functions}
-
-    def assert_calls(caches, *calls):
-        for function in calls:
-            assert_close(methods[function].execute([x])[-1], function(caches[function], x))
-
-    assert_calls(initial_caches(), add, count, count, count_down, add)
-    for calls in ((count, count_down, count, add), (add, count_down, count)):
-        caches = initial_caches()
-        with runtime.fresh_state():
-            assert_calls(caches, *calls)
-        assert_calls(caches, *functions)
-
-    # The runner maps the file read-only, and with it the constant of a reader that shares nothing.
-    calls = [runner.Call([x], name, reset) for reset in (False, True) for name in ("count", "count", "add")]
-    outputs = runner.run(pte, calls).outputs
-    assert_close(outputs[1][-1], (initial + 2 * x) * 1.5)
-    assert_close(outputs[4][-1], (initial + x) * 1.5)
-    assert_close(outputs[5][-1], initial + x)
-
-
-def test_a_counter_on_the_host_starts_again():
-    methods = {f.__name__: export(Method(torch.tensor(0), f), (torch.tensor(1),)) for f in (count, count_down)}
-    program = Runtime.get().load_program(lower_together(methods, BUFFERS).to_executorch().buffer)
-    method, one = program.load_method("count"), [torch.tensor(1)]
-    assert [method.execute(one)[-1].item() for _ in range(2)] == [1.5, 3]
-    with runtime.fresh_state():
-        assert method.execute(one)[-1].item() == 1.5
-
-
-def test_a_reader_does_not_reset_what_was_overwritten_on_the_host():
-    program = Runtime.get().load_program(on_the_host(torch.ones(SHAPE), (assign, add), is_shared=True))
-    writer, reader, x = program.load_method("assign"), program.load_method("add"), torch.randn(SHAPE)
-    with runtime.fresh_state():
-        writer.execute([x])
-        assert_close(reader.execute([x])[-1], 3 * x)
 
 
 def test_files_that_disagree_in_one_scope_fail_to_load():
@@ -252,10 +180,31 @@ def test_methods_that_disagree_fail_the_export():
         lower_together(methods, SHARED)
 
 
-def test_copies_that_cannot_be_shared_later_get_a_warning():
-    _, methods = programs(assign_slice, add)
+@pytest.mark.parametrize("lower", [lower_together, lower_after_to_edge])
+@pytest.mark.parametrize("writer", [assign, assign_slice])
+def test_copies_that_cannot_be_shared_later_get_a_warning(lower, writer):
+    _, methods = programs(writer, add)
     with pytest.warns(UserWarning, match="each method has its own copy of the buffer cache"):
-        lower_after_to_edge(methods, BUFFERS)
+        lower(methods, BUFFERS)
+
+
+def test_without_share_state_each_method_keeps_its_own_copy_on_the_device():
+    def count(cache, x):
+        return cache.add_(1) + x
+
+    def count_twice(cache, x):
+        return cache.add_(2) + x
+
+    cache, methods = programs(count, count_twice)
+    with pytest.warns(UserWarning, match="own copy"):
+        manager = lower_together(methods, BUFFERS).to_executorch()
+    assert Lowered(manager).cpu_operators == []
+    program, x = Runtime.get().load_program(manager.buffer), torch.zeros(SHAPE)
+    once, twice = map(program.load_method, methods)
+    for method, total in ((once, 1), (twice, 2), (once, 2)):
+        assert_close(method.execute([x])[-1], cache + total)
+    with runtime.fresh_state():
+        assert_close(once.execute([x])[-1], cache + 1)
 
 
 def test_a_write_to_a_copy_is_no_write_to_the_buffer():
@@ -263,9 +212,9 @@ def test_a_write_to_a_copy_is_no_write_to_the_buffer():
         return cache.mT.contiguous().mul_(2).mT + cache.to(x.dtype, copy=True).add_(x)
 
     _, methods = programs(scale_copies, add)
-    partitioner = VulkanPartitioner(BUFFERS)
-    to_edge_transform_and_lower(methods, partitioner=[partitioner], compile_config=UNCHECKED)
-    assert partitioner.report.notes == []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "each method has its own copy")
+        lower_together(methods, BUFFERS)
 
 
 def test_a_write_through_a_reshape_is_shared():

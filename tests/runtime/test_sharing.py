@@ -12,7 +12,7 @@ from executorch.runtime import Runtime
 from executorch_vulkan import runner, runtime
 from tests.runtime import programs
 from tests.runtime.assembler import read, update
-from tests.runtime.container import call_failure, load, load_failure, to_ptd, to_pte
+from tests.runtime.container import call_failure, load, to_ptd, to_pte
 
 ONE = torch.ones(1)
 HELD = ("programs", "allocations", "constant_bytes", "scratch_bytes", "state_bytes", "staging_bytes")
@@ -109,12 +109,6 @@ def test_fresh_state_resets_each_buffer_once():
     with runtime.fresh_state():
         assert [call(ten), call(one), call(one)] == [110, 111, 112]
     assert [call(one), call(bystander)] == [113, 2]
-
-
-def test_a_host_state_must_have_the_size_of_its_initial_value():
-    program = programs.doubler()
-    program.root["inputs"][0].update(host_state="Written", initial={"key": "first", "size": 4})
-    assert "a host state and its initial value differ in size" in load_failure(to_pte(program))
 
 
 def resident_bytes():

@@ -18,7 +18,7 @@ from .builder import Builder
 from .dim_orders import dim_order, memory_order
 from .host_reads import element_reads
 from .nodes import lower_node, origin_of, tensor_results
-from .states import host_state, state_names
+from .states import state_names
 from .symbols import Sizes
 from .values import Constant, Stored, Value
 
@@ -98,7 +98,7 @@ def _add_input(node: Node, sizes: Sizes, graph: Graph) -> Value | Index:
     expected = node.meta["val"]
     if isinstance(expected, torch.Tensor):
         tensor = Tensor(node.name, sizes.shape(expected), expected.dtype)
-        graph.inputs.append(Argument(tensor, dim_order(expected), memory_order(node), host_state(node)))
+        graph.inputs.append(Argument(tensor, dim_order(expected), memory_order(node)))
         return Stored(tensor)
     if not isinstance(expected, (int, torch.SymInt)):
         raise Unsupported(f"a {type(expected).__name__} cannot enter a partition")

@@ -4,16 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
-from ..ir import HostState
-from .dim_orders import dim_order
-
-_HOST_STATE = "vulkan_host_state"
 _WRITTEN_ELSEWHERE = "vulkan_written_elsewhere"
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -43,21 +37,5 @@ def state_names(program: ExportedProgram) -> set[str]:
     return marked | written_states(program)
 
 
-def mark_host_state(buffer: Node, initial: torch.Tensor, *, is_written: bool) -> None:
-    """The partition's input for this buffer inherits the mark."""
-    order = dim_order(buffer.meta["val"])
-    with unset_fake_temporarily():
-        dense = initial.detach().permute(order).clone(memory_format=torch.contiguous_format)
-        data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-    buffer.meta[_HOST_STATE] = HostState(is_written, data.tobytes() if data.any() else None)
-
-
-def host_state(node: Node) -> HostState | None:
-    return node.meta.get(_HOST_STATE)
-
-
 def cannot_share(name: str, cause: str) -> ValueError:
-    return ValueError(
-        f"share_state cannot share the buffer {name} between methods, because {cause}. Without share_state, "
-        "MemoryPlanningPass(share_mutable_buffers=True) shares it on the host."
-    )
+    return ValueError(f"share_state cannot share the buffer {name} between methods, because {cause}")
