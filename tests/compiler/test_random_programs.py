@@ -1,11 +1,13 @@
 """Random programs with writes, mixed dtypes, tiny dimensions and several partitions agree with eager PyTorch."""
 
+import os
 import random
 
 import pytest
 import torch
 from torch import nn
 
+from tests.compiler import near_misses
 from tests.harness import BOTH_STORAGES, assert_calls_close, eager, lower
 
 DTYPES = (torch.float32, torch.float32, torch.int64, torch.int32, torch.bool)
@@ -25,15 +27,15 @@ def number(x):
 class RandomProgram(nn.Module):
     """Each step takes earlier values, which all have the input's shape."""
 
-    def __init__(self, rng, shape, length):
+    def __init__(self, rng, shape, length, rewrite):
         super().__init__()
         for name in ("first", "second", "constant"):
             self.register_buffer(name, quarters(*shape))
         self.register_buffer("counts", quarters(*shape, dtype=rng.choice(DTYPES)))
-        self.register_buffer("weight", quarters(shape[1], 4))
-        self.register_buffer("other_weight", quarters(shape[1], 4))
+        self.weights = near_misses.Weights()
         self.steps = [(self.random_step(rng), rng.random(), rng.random()) for _ in range(length)]
-        self.ending = self.random_ending(rng)
+        # An ending is not exact, so nothing reads it.
+        self.ending = rewrite(rng)
 
     @staticmethod
     def random_step(rng):
@@ -58,20 +60,6 @@ class RandomProgram(nn.Module):
             ]
         )
 
-    @staticmethod
-    def random_ending(rng):
-        """What a rewrite looks for, or nearly. These are not exact, so nothing reads them."""
-        dim = rng.randrange(2)
-        return rng.choice(
-            [
-                lambda m, a, b: (a @ b.T).tanh().softmax(dim) @ b,
-                lambda m, a, b: (a @ b.T * 0.125).clamp(-9, 9).softmax(dim).T @ a,
-                lambda m, a, b: (a @ m.weight) * (a @ m.other_weight),
-                lambda m, a, b: (a @ m.weight) - (b @ m.other_weight) * (a @ m.weight),
-                lambda m, a, b: (a + 4194304.0) - 4194304.0 + b,
-            ]
-        )
-
     def forward(self, x, y):
         values = [x, y]
         for step, *picks in self.steps:
@@ -79,15 +67,21 @@ class RandomProgram(nn.Module):
             values.append(step(self, x, a, b))
         a, b = (value.float() for value in values[-2:])
         total = sum(value.float() for value in (*values[2:], self.first, self.second, self.counts))
-        return total.contiguous(), self.ending(self, a, b).contiguous()
+        return total.contiguous(), self.ending(self.weights, a, b).contiguous()
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))])
+def seeds():
+    quick = len(near_misses.REWRITES)
+    slow = range(quick, int(os.environ.get("RANDOM_PROGRAMS", 36)))
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in slow)]
+
+
+@pytest.mark.parametrize("seed", seeds())
 def test_random_program(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     shape, dtype = [rng.choice((0, 1, 1, 2, 3, 4, 5, 5, 8)) for _ in range(2)], rng.choice(DTYPES)
-    model = RandomProgram(rng, shape, 8)
+    model = RandomProgram(rng, shape, 8, near_misses.REWRITES[seed % len(near_misses.REWRITES)])
     calls = [(quarters(*shape), quarters(*shape, dtype=dtype)) for _ in range(3)]
     blocked = rng.sample(BLOCKABLE, rng.choice((0, 1, 2)))
     lowered = lower(model, calls[0], rng.choice(BOTH_STORAGES), operator_blocklist=blocked)
