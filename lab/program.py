@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from executorch_vulkan import runtime
+from executorch_vulkan.backend.codegen import bounds
 from executorch_vulkan.cli.model_file import Delegate, Method
 from lab import LabError, spirv
 from lab.counts import Dispatch
@@ -95,6 +96,10 @@ class Partition:
         """As runtime/gpu/pipelines.cpp asks for it."""
         if index not in self._pipelines:
             record = self._program["pipelines"][index]
+            if record["has_check_block"]:
+                raise LabError(
+                    f"the program was exported with {bounds.VARIABLE}, so its shaders are not what users get"
+                )
             words = self._shader(index)["spirv"]
             code = spirv.specialized(struct.pack(f"<{len(words)}I", *words), dict(enumerate(record["specialization"])))
             if "PreserveNanInf" in self._device.features:

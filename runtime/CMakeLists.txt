@@ -60,6 +60,7 @@ add_objects(
   core/tuning.cpp
   core/verifier.cpp
   executor/arguments.cpp
+  executor/check_blocks.cpp
   executor/descriptors.cpp
   executor/executor.cpp
   executor/host_memory.cpp

@@ -30,6 +30,15 @@ int workgroup_index() {
 
 #define INVOCATION_INDEX (workgroup_index() * int(gl_WorkGroupSize.x) + int(gl_LocalInvocationID.x))
 
+// Mesa 22.3's lavapipe allows an invocation 65,535 iterations over all of its loops, and then leaves each after one.
+bool were_loops_cut_short() {
+  int laps = 0;
+  [[dont_unroll]] for (int lap = 0; lap < int(gl_WorkGroupID.z) + 2; ++lap) {
+    laps = 2 * laps + 1;  // not a count, which a compiler could work out without the loop
+  }
+  return laps != 3;
+}
+
 int ceil_divide(int value, int divisor) {
   return int(uint(value + divisor - 1) / uint(divisor));
 }

@@ -37,9 +37,17 @@ vec4 nearest_float16(vec4 x) {
   return nearest_float16(x, x);
 }
 
+const float LARGEST_FLOAT16 = 65504.0;
+
 // Keeps finite values finite; infinities and NaNs pass.
 vec4 saturate_float16(vec4 x) {
-  return nearest_float16(clamp(x, -65504.0, 65504.0), x);
+  // Lane by lane: where Qualcomm's driver clamps a vector, a NaN in one lane changes the others.
+  vec4 finite;
+  finite.x = clamp(x.x, -LARGEST_FLOAT16, LARGEST_FLOAT16);
+  finite.y = clamp(x.y, -LARGEST_FLOAT16, LARGEST_FLOAT16);
+  finite.z = clamp(x.z, -LARGEST_FLOAT16, LARGEST_FLOAT16);
+  finite.w = clamp(x.w, -LARGEST_FLOAT16, LARGEST_FLOAT16);
+  return nearest_float16(finite, x);
 }
 
 vec4 decode_bfloat16(uvec2 words) {

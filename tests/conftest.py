@@ -1,5 +1,6 @@
 import functools
 import gc
+import os
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ import torch._export.utils
 import torch.fx.traceback
 
 from executorch_vulkan import runtime
-from executorch_vulkan.backend.codegen import glslang
+from executorch_vulkan.backend.codegen import bounds, glslang
 from tests import harness
 from tests.shader_checks import check_shaders_as_they_compile
 
@@ -15,6 +16,7 @@ from tests.shader_checks import check_shaders_as_they_compile
 def pytest_addoption(parser):
     parser.addoption("--runner", action="store_true", help="execute through the native runner, not the Python bindings")
     parser.addoption("--floor", action="store_true", help="mask the device down to what Vulkan guarantees")
+    parser.addoption("--unchecked", action="store_true", help="export shaders as users get them, with no bounds checks")
     parser.addoption("--check-shaders", action="store_true", help="validate each shader, and translate it to Metal")
 
 
@@ -24,6 +26,13 @@ def pytest_configure(config):
         harness.DEFAULTS.runtime["floor"] = True
     torch.set_num_threads(1)
     speed_up_export()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Ahead of every fixture, and in the environment, so that it reaches whatever a test exports, in any process."""
+    is_unchecked = item.get_closest_marker("unchecked") or item.path.parent.name == "lab"
+    os.environ[bounds.VARIABLE] = "0" if is_unchecked or item.config.getoption("--unchecked") else "1"
 
 
 def speed_up_export():

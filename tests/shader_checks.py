@@ -1,6 +1,7 @@
 """Checks every shader that the tests generate, also the alternatives that this device never loads."""
 
 import shutil
+import struct
 import subprocess
 
 import pytest
@@ -13,6 +14,20 @@ TO_METAL = ["spirv-cross", "--msl", "--msl-version", "20300", "--output", "/dev/
 NOT_FOR_MOLTENVK = (b"SPV_KHR_cooperative_matrix", b"SPV_KHR_integer_dot_product")
 
 
+def clamps_a_float_vector(spirv):
+    """On Qualcomm's driver, a NaN in one lane would change the others."""
+    type_vector, extended_instruction, float_clamps = 23, 12, (37, 40, 43)  # FMin, FMax, FClamp
+    words, at, vectors = struct.unpack(f"<{len(spirv) // 4}I", spirv), 5, set()
+    while at < len(words):
+        opcode = words[at] & 0xFFFF
+        if opcode == type_vector:
+            vectors.add(words[at + 1])
+        if opcode == extended_instruction and words[at + 1] in vectors and words[at + 4] in float_clamps:
+            return True
+        at += words[at] >> 16
+    return False
+
+
 def check_shaders_as_they_compile(folder):
     for program in (VALIDATE[0], TO_METAL[0]):
         if shutil.which(program) is None:
@@ -23,6 +38,7 @@ def check_shaders_as_they_compile(folder):
         spirv = compile_source(source)
         if (key := hash(spirv)) not in seen:
             seen.add(key)
+            assert not clamps_a_float_vector(spirv), source.file
             (path := folder / f"{source.file}{key}.spv").write_bytes(spirv)
             reaches_metal = not any(extension in spirv for extension in NOT_FOR_MOLTENVK)
             for command in [VALIDATE, TO_METAL] if reaches_metal else [VALIDATE]:

@@ -96,6 +96,7 @@ def dispatch(spirv, push, grid, arrays):
         return [mapped.copy() for _, mapped in buffers]
 
 
+@pytest.mark.unchecked
 @pytest.mark.parametrize(
     ("shader", "function"),
     [

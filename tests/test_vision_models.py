@@ -18,6 +18,7 @@ def live_bytes(plan):
 
 
 @pytest.mark.slow
+@pytest.mark.unchecked  # it weighs the file
 @pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "yolo"])
 def test_model(name):
     model, inputs, _ = ZOO[name]()

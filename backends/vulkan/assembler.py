@@ -17,6 +17,7 @@ from .index import Index
 from .ir import Argument, Graph, Node, Tensor
 from .kernels.base import Alternative, Dispatch
 from .kernels.repeats import RepeatedKernels
+from .kernels.saturation import SaturationChecks
 from .layout import Layout
 from .options import FLOOR_STORAGE_BUFFERS, Options
 from .passes.binding import Binding, bind, exceeds_floor, has_own_buffer
@@ -117,6 +118,12 @@ class Assembler:
             place = resources.places.get(value) if isinstance(value, Tensor) and value.numel else None
             return {"buffer": place.resource, "offset": place.offset, "size": place.size} if place else dict(_NOWHERE)
 
+        saturation = SaturationChecks(context)
+
+        def step(node: Node, choices: list[Alternative]) -> Json:
+            checks = [self._dispatch(check, resources, layouts) for check in saturation.of(node, choices)]
+            return self._step(node, choices, preparations, resources, layouts) | {"saturation_checks": checks}
+
         self._plans.append(
             {
                 "name": name,
@@ -126,7 +133,7 @@ class Assembler:
                 "inputs": [location(argument.value) for argument in graph.inputs],
                 "outputs": [location(argument.value) for argument in graph.outputs],
                 **({"status": location(context.status), "faults": context.faults} if context.status in spans else {}),
-                "steps": [self._step(node, choices, preparations, resources, layouts) for node, choices in steps],
+                "steps": [step(node, choices) for node, choices in steps],
                 "tensors": _tensor_table(graph, resources, layouts),
             }
         )
@@ -195,7 +202,9 @@ class Assembler:
             "workgroup": [dispatch.threads, 1, 1],
             "shared_bytes": dispatch.shared_bytes,
             "subgroup_size": dispatch.subgroup_size,
+            "has_check_block": shader.has_check_block,
         }
+        extents = [self._sizes.slot(size) for size in shader.checked_extents()]
         return {
             "pipeline": self._pipelines.setdefault(json.dumps(pipeline), len(self._pipelines)),
             "bindings": [
@@ -210,6 +219,7 @@ class Assembler:
             "grid": [self._sizes.slot(size) for size in dispatch.grid],
             "flops": dispatch.flops,
             "bytes": sum(layouts[tensor].size(tensor.shape) for tensor in shader.accessors),
+            **({"extents": extents} if extents else {}),
         }
 
     def _argument(self, argument: Argument) -> Json:

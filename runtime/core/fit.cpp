@@ -68,24 +68,6 @@ std::string image_obstacle(const format::Image& image, const DeviceInfo& device)
   });
 }
 
-std::string dispatch_obstacle(const Program& program, const format::Plan& plan, const format::Dispatch& dispatch,
-                              const DeviceInfo& device) {
-  const format::Pipeline& pipeline = *program.root().pipelines()->Get(dispatch.pipeline());
-  std::string obstacle = pipeline_obstacle(program.root(), pipeline, device);
-  for (uint32_t i = 0; obstacle.empty() && i < dispatch.bindings()->size(); ++i) {
-    const format::Binding& binding = *dispatch.bindings()->Get(i);
-    obstacle = pipeline.descriptors()->GetEnum<Descriptor>(i) == Descriptor::StorageBuffer
-                   ? first_excess({{binding.size(), device.limits.binding_bytes, "bytes in a binding"}})
-                   : image_obstacle(*plan.images()->Get(binding.resource()), device);
-  }
-  for (uint32_t axis = 0; obstacle.empty() && axis < 3; ++axis) {
-    const int64_t fewest = std::max<int64_t>(program.sizes().bounds(dispatch.grid()->Get(axis)).low, 0);
-    obstacle = first_excess(
-        {{static_cast<uint64_t>(fewest), device.limits.workgroup_count[axis], "workgroups along an axis"}});
-  }
-  return obstacle;
-}
-
 std::string feature_obstacle(const format::Alternative& alternative, const DeviceInfo& device) {
   const auto missing = static_cast<uint32_t>(alternative.features() & ~device.features);
   if (missing != 0) {
@@ -102,6 +84,27 @@ std::string feature_obstacle(const format::Alternative& alternative, const Devic
 
 }  // namespace
 
+std::string dispatch_obstacle(const Program& program, const format::Plan& plan, const format::Dispatch& dispatch,
+                              const DeviceInfo& device, const std::vector<bool>& failed_pipelines) {
+  if (!failed_pipelines.empty() && failed_pipelines[dispatch.pipeline()]) {
+    return "needs a pipeline that the driver failed to create";
+  }
+  const format::Pipeline& pipeline = *program.root().pipelines()->Get(dispatch.pipeline());
+  std::string obstacle = pipeline_obstacle(program.root(), pipeline, device);
+  for (uint32_t i = 0; obstacle.empty() && i < dispatch.bindings()->size(); ++i) {
+    const format::Binding& binding = *dispatch.bindings()->Get(i);
+    obstacle = pipeline.descriptors()->GetEnum<Descriptor>(i) == Descriptor::StorageBuffer
+                   ? first_excess({{binding.size(), device.limits.binding_bytes, "bytes in a binding"}})
+                   : image_obstacle(*plan.images()->Get(binding.resource()), device);
+  }
+  for (uint32_t axis = 0; obstacle.empty() && axis < 3; ++axis) {
+    const int64_t fewest = std::max<int64_t>(program.sizes().bounds(dispatch.grid()->Get(axis)).low, 0);
+    obstacle = first_excess(
+        {{static_cast<uint64_t>(fewest), device.limits.workgroup_count[axis], "workgroups along an axis"}});
+  }
+  return obstacle;
+}
+
 std::string alternative_obstacle(const Program& program, const format::Plan& plan,
                                  const format::Alternative& alternative, const DeviceInfo& device,
                                  const std::vector<bool>& failed_pipelines) {
@@ -110,9 +113,7 @@ std::string alternative_obstacle(const Program& program, const format::Plan& pla
   dispatches.insert(dispatches.end(), alternative.dispatches()->begin(), alternative.dispatches()->end());
   for (const format::Dispatch* dispatch : dispatches) {
     if (!obstacle.empty()) break;
-    const bool has_failed = !failed_pipelines.empty() && failed_pipelines[dispatch->pipeline()];
-    obstacle = has_failed ? "needs a pipeline that the driver failed to create"
-                          : dispatch_obstacle(program, plan, *dispatch, device);
+    obstacle = dispatch_obstacle(program, plan, *dispatch, device, failed_pipelines);
   }
   return obstacle;
 }

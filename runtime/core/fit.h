@@ -8,6 +8,9 @@
 
 namespace executorch_vulkan {
 
+std::string dispatch_obstacle(const Program& program, const format::Plan& plan, const format::Dispatch& dispatch,
+                              const DeviceInfo& device, const std::vector<bool>& failed_pipelines);
+
 std::string alternative_obstacle(const Program& program, const format::Plan& plan,
                                  const format::Alternative& alternative, const DeviceInfo& device,
                                  const std::vector<bool>& failed_pipelines);

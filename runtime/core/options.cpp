@@ -100,6 +100,8 @@ const std::vector<OptionField>& option_fields() {
       {"submission_mflops", "most work in one submission", nullptr, &Options::submission_mflops, nullptr},
       {"memory_limit_mb", "most device memory for one program", nullptr, &Options::memory_limit_mb, nullptr},
       {"profile", "time each dispatch on the GPU", nullptr, nullptr, &Options::profile},
+      {"check_saturation", "report the steps whose values are too large for fp16", nullptr, nullptr,
+       &Options::check_saturation},
       {"validate", "run under the Khronos validation layer", nullptr, nullptr, &Options::validate},
       {"poison", "fill scratch memory with NaNs before each call", nullptr, nullptr, &Options::poison},
       {"floor", "mask the device down to Vulkan 1.1's guarantees", nullptr, nullptr, &Options::floor},

@@ -25,6 +25,7 @@ struct Options {
   uint32_t submission_mflops = 0;
   uint32_t memory_limit_mb = 0;
   bool profile = false;
+  bool check_saturation = false;
   bool validate = false;
   bool poison = false;
   bool floor = false;

@@ -55,6 +55,7 @@ class PlanSelector {
       const std::string obstacle = select_step(step);
       if (!obstacle.empty())
         return format_text("step %s %s", plan_.steps()->Get(step)->name()->c_str(), obstacle.c_str());
+      select_saturation_checks(*plan_.steps()->Get(step));
     }
     for (const format::Range* range : *plan_.inputs()) use(range);
     for (const format::Range* range : *plan_.outputs()) use(range);
@@ -113,6 +114,16 @@ class PlanSelector {
       is_covered = true;
     }
     return is_covered ? "" : obstacle;
+  }
+
+  void select_saturation_checks(const format::Step& step) {
+    const auto first = static_cast<uint32_t>(selection_.dispatches.size());
+    if (preferences_.checks_saturation && step.saturation_checks() != nullptr) {
+      for (const format::Dispatch* check : *step.saturation_checks()) {
+        if (dispatch_obstacle(program_, plan_, *check, device_, preferences_.failed_pipelines).empty()) use(*check);
+      }
+    }
+    selection_.saturation_checks.push_back({first, static_cast<uint32_t>(selection_.dispatches.size()) - first});
   }
 
   Interval bounds(int32_t guard) const { return guard < 0 ? Interval{1, 1} : program_.sizes().bounds(guard); }
@@ -182,12 +193,12 @@ std::vector<uint32_t> order_plans(const format::Program& program, const DeviceIn
 }
 
 // False, with `launches` as it was, if a grid is negative or too long for the device.
-bool append_launches(const Candidate& candidate, uint32_t step, const Limits& limits, const std::vector<int64_t>& slots,
-                     std::vector<Launch>& launches) {
+bool append_launches(const Selection& selection, DispatchSpan span, uint32_t step, const Limits& limits,
+                     const std::vector<int64_t>& slots, std::vector<Launch>& launches) {
   const size_t before = launches.size();
-  uint32_t index = candidate.first_dispatch;
-  for (const format::Dispatch* dispatch : *candidate.alternative->dispatches()) {
-    Launch launch{step, index++, {}};
+  for (uint32_t index = span.first; index < span.first + span.count; ++index) {
+    const format::Dispatch* dispatch = selection.dispatches[index];
+    Launch launch{step, index, {}};
     bool is_empty = false;
     bool fits = true;
     for (uint32_t axis = 0; axis < 3; ++axis) {
@@ -234,8 +245,10 @@ Error choose(const Selection& selection, const Limits& limits, const std::vector
   const auto holds = [&](int32_t guard) { return guard < 0 || slots[guard] != 0; };
   for (uint32_t step = 0; step < selection.steps.size(); ++step) {
     for (const Candidate& candidate : selection.steps[step]) {
+      const DispatchSpan span = {candidate.first_dispatch, candidate.alternative->dispatches()->size()};
       if (holds(candidate.alternative->guard()) && holds(candidate.replaced_guard) &&
-          append_launches(candidate, step, limits, slots, choice.launches)) {
+          append_launches(selection, span, step, limits, slots, choice.launches)) {
+        append_launches(selection, selection.saturation_checks[step], step, limits, slots, choice.launches);
         choice.alternatives.push_back(static_cast<uint8_t>(candidate.index));
         break;
       }

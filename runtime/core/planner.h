@@ -19,6 +19,12 @@ struct Candidate {
   int32_t replaced_guard;   // that of the alternative which a tuning file replaces with this one, or -1
 };
 
+// A part of Selection::dispatches.
+struct DispatchSpan {
+  uint32_t first;
+  uint32_t count;
+};
+
 struct Preparation {
   const format::Dispatch* dispatch;
   ResourceId result;
@@ -32,8 +38,9 @@ struct Selection {
   const char* target = "";  // whose alternatives these are: the device's, or the nearest that the plan has
   std::vector<std::vector<Candidate>> steps;  // in the order that a call tries them
   Dispatches dispatches;
-  std::vector<Preparation> preparations;  // one for each derived constant that the dispatches read
-  std::vector<bool> uses_buffer;          // in a call: what only preparations read is not marked
+  std::vector<DispatchSpan> saturation_checks;  // for each step
+  std::vector<Preparation> preparations;        // one for each derived constant that the dispatches read
+  std::vector<bool> uses_buffer;                // in a call: what only preparations read is not marked
   std::vector<bool> uses_image;
 
   bool uses(ResourceId id) const { return (id.is_image ? uses_image : uses_buffer)[id.index]; }
@@ -44,6 +51,7 @@ struct Preferences {
   std::vector<std::string> alternatives;
   const ProgramTuning* tuning = nullptr;
   std::vector<bool> failed_pipelines;  // the driver has refused these; may be empty
+  bool checks_saturation = false;
 };
 
 [[nodiscard]] Error select_plan(const Program& program, const DeviceInfo& device, const Preferences& preferences,

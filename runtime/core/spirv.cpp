@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <iterator>
+#include <set>
 
 namespace executorch_vulkan {
 namespace {
@@ -38,11 +39,24 @@ SpirvFacts scan_spirv(const format::Shader& shader) {
   return facts;
 }
 
-std::vector<uint32_t> preserving_nan_and_infinity(const format::Shader& shader) {
+std::vector<uint32_t> separate_aliases(std::vector<uint32_t>& words, uint32_t first_free) {
+  constexpr uint32_t kBinding = 33;
+  std::set<uint32_t> declared;
+  std::vector<uint32_t> aliased;
+  for (size_t at = kHeaderWords; at < words.size(); at += length_of(words[at])) {
+    if (words[at] != first_word(kOpDecorate, 4) || words[at + 2] != kBinding) continue;
+    uint32_t& binding = words[at + 3];
+    if (declared.insert(binding).second) continue;
+    aliased.push_back(binding);
+    binding = first_free++;
+  }
+  return aliased;
+}
+
+void preserve_nan_and_infinity(std::vector<uint32_t>& words) {
   constexpr uint32_t kPreserveCapability = 4466;
   constexpr uint32_t kPreserveMode = 4461;
   constexpr char kExtension[24] = "SPV_KHR_float_controls";
-  std::vector<uint32_t> words(shader.spirv()->begin(), shader.spirv()->end());
 
   // A module lists its capabilities, then its extensions, and after its entry point that one's modes.
   size_t after_capabilities = kHeaderWords;
@@ -50,7 +64,7 @@ std::vector<uint32_t> preserving_nan_and_infinity(const format::Shader& shader) 
   for (; entry < words.size() && opcode_of(words[entry]) != kOpEntryPoint; entry += length_of(words[entry])) {
     if (opcode_of(words[entry]) == kOpCapability) after_capabilities = entry + length_of(words[entry]);
   }
-  if (entry == words.size() || length_of(words[entry]) < 3) return words;
+  if (entry == words.size() || length_of(words[entry]) < 3) return;
 
   const auto position = [&](size_t index) { return words.begin() + static_cast<std::ptrdiff_t>(index); };
   words.insert(position(entry + length_of(words[entry])),
@@ -58,7 +72,6 @@ std::vector<uint32_t> preserving_nan_and_infinity(const format::Shader& shader) 
   uint32_t request[9] = {first_word(kOpCapability, 2), kPreserveCapability, first_word(kOpExtension, 7)};
   std::memcpy(request + 3, kExtension, sizeof(kExtension));
   words.insert(position(after_capabilities), std::begin(request), std::end(request));
-  return words;
 }
 
 }  // namespace executorch_vulkan

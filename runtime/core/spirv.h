@@ -17,8 +17,12 @@ SpirvFacts scan_spirv(const format::Shader& shader);
 
 inline uint32_t spirv_minor_version(const format::Shader& shader) { return shader.spirv()->Get(1) >> 8 & 0xff; }
 
-// A well-formed shader's words, with the request that fp32 arithmetic keep NaNs, infinities and the sign of zero.
+// Gives every declaration of a binding after the first a binding of its own, numbered from `first_free`. Returns the
+// binding that each of those had. The words are those of a well-formed shader.
+std::vector<uint32_t> separate_aliases(std::vector<uint32_t>& words, uint32_t first_free);
+
+// Adds the request that fp32 arithmetic keep NaNs, infinities and the sign of zero.
 // Without it a driver may turn x * 0 into 0. Not every device takes the request, so no file holds it.
-std::vector<uint32_t> preserving_nan_and_infinity(const format::Shader& shader);
+void preserve_nan_and_infinity(std::vector<uint32_t>& words);
 
 }  // namespace executorch_vulkan

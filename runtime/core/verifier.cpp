@@ -258,6 +258,10 @@ class Verifier {
     REQUIRE(dispatch.grid()->size() == 3, "step %s has a grid without three sizes", step);
     RETURN_IF_ERROR(verify_slots(*dispatch.uniforms(), step));
     RETURN_IF_ERROR(verify_slots(*dispatch.grid(), step));
+    if (dispatch.extents() != nullptr) {
+      RETURN_IF_ERROR(at_most(dispatch.extents()->size(), kMaxUniformWords, "extents in a dispatch"));
+      RETURN_IF_ERROR(verify_slots(*dispatch.extents(), step));
+    }
     for (uint32_t i = 0; i < dispatch.bindings()->size(); ++i) {
       RETURN_IF_ERROR(
           verify_binding(plan, pipeline.descriptors()->GetEnum<Descriptor>(i), *dispatch.bindings()->Get(i), step));
@@ -294,13 +298,19 @@ class Verifier {
       RETURN_IF_ERROR(verify_preparation(plan, *dispatch, step, filled));
     }
     for (const format::Dispatch* dispatch : *alternative.dispatches()) {
-      RETURN_IF_ERROR(verify_dispatch(plan, *dispatch, step));
-      for (uint32_t i = 0; i < dispatch->bindings()->size(); ++i) {
-        const ResourceId id = bound_resource(program_, *dispatch, i);
-        if (!is_derived(plan, id)) continue;
-        REQUIRE(!writes(*dispatch->bindings()->Get(i)), "step %s writes a derived constant", step);
-        REQUIRE(filled.count(id) != 0, "step %s reads a derived constant that it does not prepare", step);
-      }
+      RETURN_IF_ERROR(verify_called_dispatch(plan, *dispatch, step, filled));
+    }
+    return Error::Ok;
+  }
+
+  Error verify_called_dispatch(const format::Plan& plan, const format::Dispatch& dispatch, const char* step,
+                               const std::set<ResourceId>& filled) {
+    RETURN_IF_ERROR(verify_dispatch(plan, dispatch, step));
+    for (uint32_t i = 0; i < dispatch.bindings()->size(); ++i) {
+      const ResourceId id = bound_resource(program_, dispatch, i);
+      if (!is_derived(plan, id)) continue;
+      REQUIRE(!writes(*dispatch.bindings()->Get(i)), "step %s writes a derived constant", step);
+      REQUIRE(filled.count(id) != 0, "step %s reads a derived constant that it does not prepare", step);
     }
     return Error::Ok;
   }
@@ -318,6 +328,10 @@ class Verifier {
       REQUIRE(has_targets(alternative->targets()), "step %s suits a missing target", name);
       RETURN_IF_ERROR(short_name(alternative->configuration()));
       RETURN_IF_ERROR(verify_dispatches(plan, *alternative, name));
+    }
+    if (step.saturation_checks() == nullptr) return Error::Ok;
+    for (const format::Dispatch* check : *step.saturation_checks()) {
+      RETURN_IF_ERROR(verify_called_dispatch(plan, *check, name, {}));
     }
     return Error::Ok;
   }

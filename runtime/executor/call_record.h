@@ -26,7 +26,8 @@ struct CallRecord {
   uint32_t submissions = 0;
   uint32_t copies = 0;
   bool recorded = false;
-  std::vector<DispatchTime> times;  // only when profiling
+  std::vector<uint32_t> saturated_steps;  // only under check_saturation
+  std::vector<DispatchTime> times;        // only when profiling
 
   const format::Plan& plan() const { return *program->root().plans()->Get(plan_index); }
 };

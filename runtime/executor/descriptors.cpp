@@ -5,18 +5,18 @@
 #include <map>
 #include <string_view>
 
-#include "core/verifier.h"
-
 namespace executorch_vulkan {
 
 Error Descriptors::create(const std::shared_ptr<Device>& device, const Program& program, const Dispatches& dispatches,
                           const Pipelines& pipelines, const Resources& resources) {
   if (dispatches.empty()) return Error::Ok;
   RETURN_IF_ERROR(create_uniforms(device, dispatches));
+  RETURN_IF_ERROR(check_blocks_.create(device, program, dispatches));
   RETURN_IF_ERROR(create_sets(*device, program, dispatches, pipelines));
   for (uint32_t i = 0; i < sets_.size(); ++i) {
     const format::Dispatch& dispatch = *dispatches[i];
-    write_set(*device, *program.root().pipelines()->Get(dispatch.pipeline()), dispatch, i, resources);
+    write_set(*device, *program.root().pipelines()->Get(dispatch.pipeline()), pipelines[dispatch.pipeline()], dispatch,
+              i, resources);
   }
   return Error::Ok;
 }
@@ -50,8 +50,11 @@ Error Descriptors::create_sets(Device& device, const Program& program, const Dis
   uint32_t counts[3] = {};
   std::vector<VkDescriptorSetLayout> layouts;
   for (const format::Dispatch* dispatch : dispatches) {
-    const auto& descriptors = *program.root().pipelines()->Get(dispatch->pipeline())->descriptors();
+    const format::Pipeline& pipeline = *program.root().pipelines()->Get(dispatch->pipeline());
+    const auto& descriptors = *pipeline.descriptors();
     for (uint32_t i = 0; i < descriptors.size(); ++i) ++counts[descriptors.GetEnum<uint8_t>(i)];
+    const size_t more_buffers = (pipeline.has_check_block() ? 1 : 0) + pipelines[dispatch->pipeline()].aliases.size();
+    counts[static_cast<uint8_t>(format::Descriptor::StorageBuffer)] += static_cast<uint32_t>(more_buffers);
     layouts.push_back(pipelines[dispatch->pipeline()].layout->set.get());
   }
   for (uint8_t type = 0; type < 3; ++type) {
@@ -76,11 +79,12 @@ Error Descriptors::create_sets(Device& device, const Program& program, const Dis
   return Error::Ok;
 }
 
-void Descriptors::write_set(Device& device, const format::Pipeline& pipeline, const format::Dispatch& dispatch,
-                            uint32_t index, const Resources& resources) const {
-  VkWriteDescriptorSet updates[kMaxDescriptors + 1];
-  VkDescriptorBufferInfo buffers[kMaxDescriptors + 1];
-  VkDescriptorImageInfo images[kMaxDescriptors + 1];
+void Descriptors::write_set(Device& device, const format::Pipeline& description, const Pipeline& pipeline,
+                            const format::Dispatch& dispatch, uint32_t index, const Resources& resources) const {
+  const size_t most = dispatch.bindings()->size() + 2 + pipeline.aliases.size();
+  std::vector<VkWriteDescriptorSet> updates(most);
+  std::vector<VkDescriptorBufferInfo> buffers(most);
+  std::vector<VkDescriptorImageInfo> images(most);
   uint32_t count = 0;
   const auto add = [&](VkDescriptorType type, bool is_buffer) {
     VkWriteDescriptorSet& update = updates[count] = make<VkWriteDescriptorSet>(VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET);
@@ -93,7 +97,7 @@ void Descriptors::write_set(Device& device, const format::Pipeline& pipeline, co
     ++count;
   };
   for (const format::Binding* binding : *dispatch.bindings()) {
-    const auto descriptor = pipeline.descriptors()->GetEnum<format::Descriptor>(count);
+    const auto descriptor = description.descriptors()->GetEnum<format::Descriptor>(count);
     const bool is_buffer = descriptor == format::Descriptor::StorageBuffer;
     if (is_buffer) {
       buffers[count] = {resources.buffer(binding->resource()).handle.get(), binding->offset(), binding->size()};
@@ -107,7 +111,15 @@ void Descriptors::write_set(Device& device, const format::Pipeline& pipeline, co
     buffers[count] = {uniforms_->handle.get(), block.offset, block.size};
     add(VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER, true);
   }
-  if (count != 0) device.vk.UpdateDescriptorSets(device.handle(), count, updates, 0, nullptr);
+  if (description.has_check_block()) {
+    buffers[count] = check_blocks_.block(index);
+    add(VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, true);
+  }
+  for (const uint32_t binding : pipeline.aliases) {
+    buffers[count] = buffers[binding];
+    add(VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, true);
+  }
+  if (count != 0) device.vk.UpdateDescriptorSets(device.handle(), count, updates.data(), 0, nullptr);
 }
 
 Error Descriptors::write_uniforms(const Selection& selection, const Choice& choice, const std::vector<int64_t>& slots) {

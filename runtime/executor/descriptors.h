@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "executor/check_blocks.h"
 #include "executor/resources.h"
 #include "gpu/pipelines.h"
 
@@ -15,6 +16,8 @@ class Descriptors {
 
   // `dispatch` is an index into `dispatches`.
   VkDescriptorSet set(uint32_t dispatch) const { return sets_[dispatch]; }
+
+  const CheckBlocks& check_blocks() const { return check_blocks_; }
 
   [[nodiscard]] Error write_uniforms(const Selection& selection, const Choice& choice,
                                      const std::vector<int64_t>& slots);
@@ -30,13 +33,14 @@ class Descriptors {
 
   Error create_uniforms(const std::shared_ptr<Device>& device, const Dispatches& dispatches);
   Error create_sets(Device& device, const Program& program, const Dispatches& dispatches, const Pipelines& pipelines);
-  void write_set(Device& device, const format::Pipeline& pipeline, const format::Dispatch& dispatch, uint32_t index,
-                 const Resources& resources) const;
+  void write_set(Device& device, const format::Pipeline& description, const Pipeline& pipeline,
+                 const format::Dispatch& dispatch, uint32_t index, const Resources& resources) const;
 
   std::shared_ptr<Buffer> uniforms_;
   std::vector<UniformBlock> blocks_;
   std::vector<uint32_t> block_of_dispatch_;
   uint64_t write_count_ = 0;
+  CheckBlocks check_blocks_;
   Owned<VkSampler> sampler_;
   Owned<VkDescriptorPool> pool_;
   std::vector<VkDescriptorSet> sets_;

@@ -6,6 +6,14 @@
 #include "executor/preparation.h"
 
 namespace executorch_vulkan {
+namespace {
+
+void warn_of_saturation(const format::Step& step) {
+  warn("step %s (%s %s) is the first whose values are too large for fp16: export with fp16_calibration",
+       step.name()->c_str(), flatbuffers::GetCstring(step.module_()), flatbuffers::GetCstring(step.source()));
+}
+
+}  // namespace
 
 Error Executor::load(const void* data, size_t size, const NamedDataMap* map, const Origin& origin,
                      const Options& options) {
@@ -70,8 +78,12 @@ Error Executor::run(Arguments arguments, bool timed, et_timestamp_t& started, bo
   RETURN_IF_ERROR(transfers_.send(arguments, copies_));
   RETURN_IF_ERROR(recorder_.update(choice_.launches, copies_, timed ? &timestamps_ : nullptr, recorded));
   if (recorded) ++statistics.recordings;
+  const CheckBlocks& check_blocks = plan_.descriptors.check_blocks();
+  RETURN_IF_ERROR(check_blocks.arm(choice_.launches, &slots_));
   if (timed) started = executorch::runtime::pal_current_ticks();
   RETURN_IF_ERROR(call_.run());
+  RETURN_IF_ERROR(check_blocks.read(choice_.launches, plan_.selection.plan, saturated_steps_));
+  if (!saturated_steps_.empty()) warn_of_saturation(*plan_.selection.plan->steps()->Get(saturated_steps_.front()));
   return transfers_.receive(arguments);
 }
 
@@ -86,6 +98,7 @@ Error Executor::report(bool timed, bool recorded) {
   call.submissions = call_.submissions();
   call.copies = static_cast<uint32_t>(copies_.size());
   call.recorded = recorded;
+  call.saturated_steps = saturated_steps_;
   call.times.clear();
   if (timed) RETURN_IF_ERROR(timestamps_.read(*plan_.device, plan_.selection, choice_, call.times));
   if (call_log != nullptr) call_log->push_back(call);

@@ -43,6 +43,7 @@ class Executor {
   bool has_choice_ = false;
   Choice choice_;
   std::vector<Copy> copies_;
+  std::vector<uint32_t> saturated_steps_;
 };
 
 }  // namespace executorch_vulkan

@@ -18,9 +18,11 @@ Error run_preparation(const LoadedPlan& plan, const Dispatches& dispatches, Comm
   bool recorded = false;
   RETURN_IF_ERROR(recorder.update(launches, {}, nullptr, recorded));
   commands.keep(descriptors);
+  RETURN_IF_ERROR(descriptors->check_blocks().arm(launches, nullptr));
   RETURN_IF_ERROR(commands.run());
   commands.release_kept();
-  return Error::Ok;
+  std::vector<uint32_t> unused;
+  return descriptors->check_blocks().read(launches, nullptr, unused);
 }
 
 }  // namespace executorch_vulkan

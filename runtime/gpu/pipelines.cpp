@@ -1,5 +1,7 @@
 #include "gpu/pipelines.h"
 
+#include <algorithm>
+
 #include "core/spirv.h"
 #include "core/statistics.h"
 #include "core/work.h"
@@ -10,16 +12,46 @@ namespace {
 // What one VkComputePipelineCreateInfo points to.
 struct Request {
   uint32_t index;
+  std::vector<uint32_t> words;
+  Owned<VkShaderModule> module;
   VkSpecializationInfo specialization;
   VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroup;
 };
 
-Error create_module(Device& device, const format::Shader& shader, bool has_float_controls,
+bool is_storage_buffer(const format::Pipeline& description, uint32_t binding) {
+  return binding < description.descriptors()->size() &&
+         description.descriptors()->GetEnum<format::Descriptor>(binding) == format::Descriptor::StorageBuffer;
+}
+
+uint32_t count_storage_buffers(const format::Pipeline& description) {
+  uint32_t count = description.has_check_block() ? 1 : 0;
+  for (uint32_t i = 0; i < description.descriptors()->size(); ++i) count += is_storage_buffer(description, i) ? 1 : 0;
+  return count;
+}
+
+// The shader's words, with no binding declared twice if the device has bindings to spare: Qualcomm's driver is not
+// trusted with such aliases.
+std::vector<uint32_t> shader_words(const format::Shader& shader, const format::Pipeline& description,
+                                   const Limits& limits, std::vector<uint32_t>& aliases) {
+  constexpr uint32_t kMostStorageBuffers = 24;  // Metal has 31 slots for buffers of all kinds.
+  std::vector<uint32_t> words(shader.spirv()->begin(), shader.spirv()->end());
+  const uint32_t bindings = description.descriptors()->size() + (description.uniform_words() != 0 ? 1 : 0) +
+                            (description.has_check_block() ? 1 : 0);
+  aliases = separate_aliases(words, bindings);
+  const auto is_buffer = [&](uint32_t binding) { return is_storage_buffer(description, binding); };
+  const size_t needed = count_storage_buffers(description) + aliases.size();
+  if (needed > std::min(limits.storage_buffers, kMostStorageBuffers) ||
+      !std::all_of(aliases.begin(), aliases.end(), is_buffer)) {
+    aliases.clear();
+    words.assign(shader.spirv()->begin(), shader.spirv()->end());
+  }
+  return words;
+}
+
+Error create_module(Device& device, std::vector<uint32_t> words, bool has_float_controls,
                     Owned<VkShaderModule>& module) {
   auto info = make<VkShaderModuleCreateInfo>(VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO);
-  const std::vector<uint32_t> words = has_float_controls
-                                          ? preserving_nan_and_infinity(shader)
-                                          : std::vector<uint32_t>(shader.spirv()->begin(), shader.spirv()->end());
+  if (has_float_controls) preserve_nan_and_infinity(words);
   info.codeSize = words.size() * 4;
   info.pCode = words.data();
   CREATE_VULKAN(device, ShaderModule, info, module);
@@ -27,14 +59,14 @@ Error create_module(Device& device, const format::Shader& shader, bool has_float
 }
 
 VkComputePipelineCreateInfo describe(const Device& device, const format::Pipeline& description,
-                                     const Pipeline& pipeline, VkShaderModule module,
-                                     const VkSpecializationMapEntry* entries, Request& request) {
+                                     const Pipeline& pipeline, const VkSpecializationMapEntry* entries,
+                                     Request& request) {
   auto info = make<VkComputePipelineCreateInfo>(VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO);
   info.flags = pipeline.can_split ? VK_PIPELINE_CREATE_DISPATCH_BASE : 0;
   info.layout = pipeline.layout->pipeline.get();
   info.stage = make<VkPipelineShaderStageCreateInfo>(VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO);
   info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
-  info.stage.module = module;
+  info.stage.module = request.module.get();
   info.stage.pName = "main";
   const auto& constants = *description.specialization();
   request.specialization = {constants.size(), entries, size_t{constants.size()} * 4, constants.data()};
@@ -50,8 +82,8 @@ VkComputePipelineCreateInfo describe(const Device& device, const format::Pipelin
 
 // A driver may give up on a batch at its first failure, be tripped by the cache, or refuse float controls.
 // Leaves `handle` null if it refuses the pipeline without all three.
-Error retry_pipeline(Device& device, const format::Shader& shader, VkComputePipelineCreateInfo info,
-                     VkPipeline& handle) {
+Error retry_pipeline(Device& device, const format::Shader& shader, const Request& request,
+                     VkComputePipelineCreateInfo info, VkPipeline& handle) {
   const auto create = [&] {
     const VkResult result =
         device.vk.CreateComputePipelines(device.handle(), VK_NULL_HANDLE, 1, &info, nullptr, &handle);
@@ -61,7 +93,7 @@ Error retry_pipeline(Device& device, const format::Shader& shader, VkComputePipe
   const VkResult result = create();
   if (handle == VK_NULL_HANDLE && device.enabled(format::Feature::PreserveNanInf)) {
     Owned<VkShaderModule> plain;
-    RETURN_IF_ERROR(create_module(device, shader, false, plain));
+    RETURN_IF_ERROR(create_module(device, request.words, false, plain));
     info.stage.module = plain.get();
     create();
     if (handle != VK_NULL_HANDLE) {
@@ -82,7 +114,7 @@ VkDescriptorType descriptor_type(format::Descriptor descriptor) {
   return VK_DESCRIPTOR_TYPE_COMBINED_IMAGE_SAMPLER;
 }
 
-Error Pipelines::find_layout(Device& device, const format::Pipeline& description, const PipelineLayout*& found) {
+Error Pipelines::find_layout(Device& device, const format::Pipeline& description, Pipeline& pipeline) {
   std::vector<VkDescriptorSetLayoutBinding> bindings;
   std::string key(1, static_cast<char>(description.push_words()));
   const auto add = [&](VkDescriptorType type) {
@@ -93,8 +125,10 @@ Error Pipelines::find_layout(Device& device, const format::Pipeline& description
     add(descriptor_type(description.descriptors()->GetEnum<format::Descriptor>(i)));
   }
   if (description.uniform_words() != 0) add(VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER);
+  if (description.has_check_block()) add(VK_DESCRIPTOR_TYPE_STORAGE_BUFFER);
+  for (size_t i = 0; i < pipeline.aliases.size(); ++i) add(VK_DESCRIPTOR_TYPE_STORAGE_BUFFER);
   PipelineLayout& layout = layouts_[key];
-  found = &layout;
+  pipeline.layout = &layout;
   if (layout.pipeline) return Error::Ok;
 
   auto set_info = make<VkDescriptorSetLayoutCreateInfo>(VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO);
@@ -120,8 +154,8 @@ void Pipelines::keep_only(const Dispatches& dispatches) {
   }
 }
 
-Error Pipelines::create(Device& device, const Program& program, const Dispatches& dispatches, VkPipelineCache cache,
-                        double work_budget, std::vector<bool>& failed) {
+Error Pipelines::create(Device& device, const Limits& limits, const Program& program, const Dispatches& dispatches,
+                        VkPipelineCache cache, double work_budget, std::vector<bool>& failed) {
   const auto& descriptions = *program.root().pipelines();
   const auto& shaders = *program.root().shaders();
   std::vector<double> heaviest(descriptions.size(), -1);
@@ -134,26 +168,30 @@ Error Pipelines::create(Device& device, const Program& program, const Dispatches
   std::vector<VkSpecializationMapEntry> entries;
   for (uint32_t i = 0; i < descriptions.size(); ++i) {
     if (heaviest[i] < 0 || pipelines_[i].handle) continue;
-    requests.push_back({i, {}, {}});
+    requests.emplace_back().index = i;
     for (auto id = static_cast<uint32_t>(entries.size()); id < descriptions[i]->specialization()->size(); ++id) {
       entries.push_back({id, id * 4, 4});
     }
   }
   if (requests.empty()) return Error::Ok;
 
-  std::vector<Owned<VkShaderModule>> modules(shaders.size());
   std::vector<VkComputePipelineCreateInfo> infos;
   for (Request& request : requests) {
     const format::Pipeline& description = *descriptions[request.index];
     const format::Shader& shader = *shaders[description.shader()];
-    Owned<VkShaderModule>& module = modules[description.shader()];
-    if (!module)
-      RETURN_IF_ERROR(create_module(device, shader, device.enabled(format::Feature::PreserveNanInf), module));
+    // Planning leaves a check block out of its count, so that a test under the option floor runs the floor's kernels.
+    if (count_storage_buffers(description) > device.physical().info.limits.storage_buffers) {
+      return fail(Error::DelegateInvalidCompatibility, "the device has no storage buffer to spare for checking %s",
+                  shader.name()->c_str());
+    }
     Pipeline& pipeline = pipelines_[request.index];
-    RETURN_IF_ERROR(find_layout(device, description, pipeline.layout));
+    request.words = shader_words(shader, description, limits, pipeline.aliases);
+    RETURN_IF_ERROR(
+        create_module(device, request.words, device.enabled(format::Feature::PreserveNanInf), request.module));
+    RETURN_IF_ERROR(find_layout(device, description, pipeline));
     // Each part of a split dispatch would see its own gl_NumWorkGroups.
     pipeline.can_split = heaviest[request.index] > work_budget && !scan_spirv(shader).reads_workgroup_count;
-    infos.push_back(describe(device, description, pipeline, module.get(), entries.data(), request));
+    infos.push_back(describe(device, description, pipeline, entries.data(), request));
   }
 
   std::vector<VkPipeline> handles(infos.size(), VK_NULL_HANDLE);
@@ -168,7 +206,7 @@ Error Pipelines::create(Device& device, const Program& program, const Dispatches
   for (size_t i = 0; i < requests.size(); ++i) {
     if (handles[i] != VK_NULL_HANDLE) continue;
     const uint32_t index = requests[i].index;
-    RETURN_IF_ERROR(retry_pipeline(device, *shaders[descriptions[index]->shader()], infos[i], handles[i]));
+    RETURN_IF_ERROR(retry_pipeline(device, *shaders[descriptions[index]->shader()], requests[i], infos[i], handles[i]));
     failed[index] = handles[i] == VK_NULL_HANDLE;
     adopt(i);
   }

@@ -18,7 +18,8 @@ struct PipelineLayout {
 struct Pipeline {
   Owned<VkPipeline> handle;
   const PipelineLayout* layout = nullptr;
-  bool can_split = false;  // a dispatch of it may be issued in parts
+  std::vector<uint32_t> aliases;  // the storage buffers that are bound once more, after all else in the set
+  bool can_split = false;         // a dispatch of it may be issued in parts
 };
 
 VkDescriptorType descriptor_type(format::Descriptor descriptor);
@@ -27,7 +28,7 @@ class Pipelines {
  public:
   // Creates, in one batch, what `dispatches` use and is missing, and drops the rest. A pipeline that the
   // driver refuses is marked in `failed`, and is not an error. Those with a dispatch above `work_budget` can be split.
-  [[nodiscard]] Error create(Device& device, const Program& program, const Dispatches& dispatches,
+  [[nodiscard]] Error create(Device& device, const Limits& limits, const Program& program, const Dispatches& dispatches,
                              VkPipelineCache cache, double work_budget, std::vector<bool>& failed);
 
   void keep_only(const Dispatches& dispatches);
@@ -35,7 +36,7 @@ class Pipelines {
   const Pipeline& operator[](uint32_t index) const { return pipelines_[index]; }
 
  private:
-  Error find_layout(Device& device, const format::Pipeline& description, const PipelineLayout*& found);
+  Error find_layout(Device& device, const format::Pipeline& description, Pipeline& pipeline);
 
   std::map<std::string, PipelineLayout> layouts_;
   std::vector<Pipeline> pipelines_;

@@ -107,6 +107,8 @@ Json report_call(const CallRecord& call) {
   }
   Json times = Json::array();
   for (const DispatchTime& time : call.times) times.push(report_time(call, time));
+  Json saturated = Json::array();
+  for (const uint32_t step : call.saturated_steps) saturated.push(call.plan().steps()->Get(step)->name()->str());
   return Json::object()
       .set("program", format_text("%016" PRIx64, call.program->checksum()))
       .set("plan", call.plan().name()->str())
@@ -119,6 +121,7 @@ Json report_call(const CallRecord& call) {
       .set("submissions", call.submissions)
       .set("copies", call.copies)
       .set("recorded", call.recorded)
+      .set("saturated", saturated)
       .set("times", times);
 }
 

@@ -200,6 +200,7 @@ class Call:
     times: list[DispatchTime]  # empty without the option `profile`
     configurations: list[str] = field(default_factory=list)  # of the chosen alternatives; "" for one that has none
     target: str = ""  # the device's, or the nearest that the plan has
+    saturated: list[str] = field(default_factory=list)  # the steps that `check_saturation` found, in order
 
     @staticmethod
     def from_json(fields: Mapping[str, Any]) -> Call:

@@ -50,9 +50,9 @@ def test_sums_and_scales_round_where_pytorch_does():
 
 def test_the_sign_of_zero():
     def function(x):
-        return [y.signbit() for y in (x + 0.0, x - 0.0, x + -0.0, x - -0.0, 0.0 - x, x + 0, x * 1.0)]
+        return [y.signbit() for y in (x + 0.0, x - 0.0, x + -0.0, x - -0.0, 0.0 - x, x + 0, x * 1.0, x.int().float())]
 
-    check(function, (torch.tensor([-0.0, 0.0, -1.0, 1.0, -0.0]),), variants=[BUFFERS])
+    check(function, (torch.tensor([-0.0, 0.0, -1.0, 1.0, -0.0, -0.5]),), variants=[BUFFERS])
 
 
 def test_rounded_sums_stay_out_of_a_products_loop():

@@ -44,7 +44,8 @@ class RandomProgram(nn.Module):
             [
                 lambda m, x, a, b: number(a) + number(b),
                 lambda m, x, a, b: (number(a) * number(b).clamp(-1, 1).int()).clamp(-50, 50),
-                lambda m, x, a, b: torch.maximum(a.float(), b.float()).flip(dim),
+                # The sum settles the sign of a zero, which in a maximum depends on the host's CPU.
+                lambda m, x, a, b: torch.maximum(a.float(), b.float()).flip(dim) + 0.0,
                 lambda m, x, a, b: torch.where(number(a) > number(b), a, b.to(a.dtype)),
                 lambda m, x, a, b: (number(a).abs() if dtype is torch.bool else a).to(dtype),
                 lambda m, x, a, b: number(a) + number(b).sum(dim, keepdim=True),
@@ -84,6 +85,8 @@ def test_random_program(seed):
     model = RandomProgram(rng, shape, 8, near_misses.REWRITES[seed % len(near_misses.REWRITES)])
     calls = [(quarters(*shape), quarters(*shape, dtype=dtype)) for _ in range(3)]
     blocked = rng.sample(BLOCKABLE, rng.choice((0, 1, 2)))
+    if shape[1] == 0:  # ExecuTorch refuses the stride of 0 that such a tensor can have between partitions
+        blocked = []
     lowered = lower(model, calls[0], rng.choice(BOTH_STORAGES), operator_blocklist=blocked)
     assert lowered.partitions >= 1
     assert blocked or not lowered.report.declined, lowered.report

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from executorch_vulkan import runner, runtime
+from tests.harness import BUFFERS, lower
 from tests.runtime import programs
 from tests.runtime.container import call_failure, load, load_failure, to_pte
 from tests.runtime.native_build import LIBRARY_SUFFIX, build_test_program
@@ -52,6 +53,15 @@ def test_a_refused_pipeline_falls_to_the_next_plan(driver):
     program = programs.two_plans({"specialization": [7]})
     assert load(program, device_class="mobile_texture").execute([ONE])[0].item() == 3
     assert "step scale needs a pipeline that the driver failed to create" in load_failure(program, plan="textures")
+
+
+def test_a_driver_sees_aliased_descriptors_only_where_it_has_no_binding_to_spare(driver):
+    inputs = [torch.randn(5) for _ in range(5)]
+    lowered = lower(lambda a, b, c, d, e: a * b + c * d + e, inputs, BUFFERS)
+    a, b, c, d, e = inputs
+    for floor in (False, True):
+        torch.testing.assert_close(lowered.run([inputs], floor=floor)[0][0], a * b + c * d + e)
+        assert driver.faulty_aliasing_modules() == floor
 
 
 def selected_device():

@@ -10,6 +10,8 @@ from benchmarks import llm, results
 from benchmarks.__main__ import main
 from benchmarks.isolation import Failure, in_fresh_process
 
+pytestmark = pytest.mark.unchecked
+
 
 def test_a_wrong_output_gets_no_figure():
     expected = np.arange(6.0)

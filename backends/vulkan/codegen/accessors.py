@@ -9,6 +9,7 @@ import torch
 
 from ..expr import FLOAT, INT, dtype_name, kind_of
 from ..layout import Layout
+from .bounds import access_code
 from .primitives import QUAD_TYPES
 
 # For each stored dtype: a buffer's element type, and the image format in GLSL and in the program.
@@ -31,16 +32,21 @@ def image_format(dtype: torch.dtype) -> str:
 class Accessor:
     """One tensor in one shader. It records how it is used, and declares just that."""
 
-    name: str
+    number: int  # among the shader's tensors
     layout: Layout
     saturates: bool  # fp32 values in fp16 storage: one that is too large stays finite
     is_constant: bool
+    checks_bounds: bool
     is_in_range: bool = False  # no finite value that is stored is too large, so rounding is enough
     reads: bool = False
     writes: bool = False
     uses_texels: bool = False
     uses_words: bool = False
     uses_pairs: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"tensor{self.number}"
 
     @property
     def kind(self) -> torch.dtype:
@@ -57,17 +63,25 @@ class Accessor:
         is_native = dtype in (FLOAT, INT) or (dtype is torch.float16 and not self.layout.is_buffer)
         return quad if is_native else f"encode_{dtype_name(dtype)}({quad})"
 
-    def _places(self, texel: Sequence[str]) -> list[str]:
+    def _checked(self, place: str, *, is_write: bool, in_pairs: bool = False) -> str:
+        """Every address passes through here: a position in the binding, or coordinates in the image."""
+        if not self.checks_bounds:
+            return place
+        limits = [f"{self.name}_base"] * self.layout.is_buffer + [f"{self.name}_extent"]
+        arguments = [place, *(f"{limit} >> 1" if in_pairs else limit for limit in limits)]
+        return f"checked({', '.join(arguments)}, {access_code(self.number, is_write=is_write)})"
+
+    def _places(self, texel: Sequence[str], *, is_write: bool = False) -> list[str]:
         """Where a texel is: one place, or for int64 four buffer elements or two image texels."""
         is_long = self.layout.dtype is torch.int64
         self.uses_texels = True
         if self.layout.is_buffer:
-            position = f"{self.name}_base + {texel[0]}"
+            position = self._checked(f"{self.name}_base + {texel[0]}", is_write=is_write)
             return (
                 [f"{self.name}[4 * ({position}) + {i}]" for i in range(4)] if is_long else [f"{self.name}[{position}]"]
             )
         xs = [f"2 * {texel[0]}", f"2 * {texel[0]} + 1"] if is_long else [texel[0]]
-        return [f"ivec{len(texel)}({', '.join((x, *texel[1:]))})" for x in xs]
+        return [self._checked(f"ivec{len(texel)}({', '.join((x, *texel[1:]))})", is_write=is_write) for x in xs]
 
     def read_texel(self, texel: Sequence[str]) -> str:
         self.reads = True
@@ -94,7 +108,8 @@ class Accessor:
     def read_pair(self, pair: str) -> str:
         """Two texels of an fp16 buffer as they are stored, in one load of 16 bytes."""
         self.reads = self.uses_pairs = True
-        return f"{self.name}_pairs[({self.name}_base >> 1) + {pair}]"
+        position = self._checked(f"({self.name}_base >> 1) + {pair}", is_write=False, in_pairs=True)
+        return f"{self.name}_pairs[{position}]"
 
     def read_bytes(self, texel: Sequence[str]) -> str:
         """A texel of a one-byte dtype as its word, from either storage."""
@@ -104,7 +119,7 @@ class Accessor:
 
     def write_texel(self, texel: Sequence[str], quad: str) -> list[str]:
         self.writes = True
-        dtype, places = self.layout.dtype, self._places(texel)
+        dtype, places = self.layout.dtype, self._places(texel, is_write=True)
         if self.layout.is_buffer:
             parts = [f"{quad}[{lane}]" for lane in range(4)] if dtype is torch.int64 else [self._encode(quad)]
             return [f"{place} = {part};" for place, part in zip(places, parts, strict=True)]
@@ -120,16 +135,17 @@ class Accessor:
         """An f16vec4 to an fp16 tensor, in a shader that defines HALF."""
         assert self.layout.dtype is torch.float16
         self.writes = True
-        (place,) = self._places(texel)
+        (place,) = self._places(texel, is_write=True)
         if self.layout.is_buffer:
             return f"{place} = uvec2(packFloat2x16({halves}.xy), packFloat2x16({halves}.zw));"
         return f"imageStore({self.name}, {place}, vec4({halves}));"
 
-    def _word(self, texel: str, lane: str) -> tuple[str, str]:
+    def _word(self, texel: str, lane: str, *, is_write: bool = False) -> tuple[str, str]:
         """The index of the word in which an element starts, and its first bit there."""
         self.uses_words = True
         size = self.layout.dtype.itemsize
-        return f"{size} * ({self.name}_base + {texel}) + (({lane} * {size}) >> 2)", f"({lane} * {8 * size}) & 31"
+        position = self._checked(f"{self.name}_base + {texel}", is_write=is_write)
+        return f"{size} * ({position}) + (({lane} * {size}) >> 2)", f"({lane} * {8 * size}) & 31"
 
     def read_element(self, texel: str, lane: str) -> str:
         """From a buffer, through the same declaration as `write_element`, so that the two stay in order."""
@@ -144,7 +160,7 @@ class Accessor:
     def write_element(self, texel: str, lane: str, value: str) -> list[str]:
         """To a buffer, leaving the rest of the texel alone."""
         self.writes = True
-        dtype, words, (word, bit) = self.layout.dtype, f"{self.name}_words", self._word(texel, lane)
+        dtype, words, (word, bit) = self.layout.dtype, f"{self.name}_words", self._word(texel, lane, is_write=True)
         if dtype is torch.int64:
             return [f"{words}[{word}] = {value}.x;", f"{words}[{word} + 1] = {value}.y;"]
         if dtype.itemsize == 4:

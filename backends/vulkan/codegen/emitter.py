@@ -58,7 +58,7 @@ from ..index import (
 from ..ir import Tensor
 from ..term import substitute
 from .folds import combine, start_values
-from .primitives import QUAD_TYPES, SCALAR_TYPES, conversion, literal, needs_rounding, template
+from .primitives import QUAD_TYPES, SCALAR_TYPES, conversion, iterations, literal, needs_rounding, template
 
 if TYPE_CHECKING:
     from .scope import Scope
@@ -101,6 +101,7 @@ class Emitter:
         self.outer = outer
         self._known: ChainMap[Any, Any] = ChainMap()  # what each open block has computed
         self._names = itertools.count()
+        self._trips = 1  # of the open loops
 
     def line(self, *texts: str) -> None:
         self.lines += ["  " * len(self._known.maps) + text for text in texts]
@@ -130,6 +131,7 @@ class Emitter:
         return self.let(QUAD_TYPES[kind], f"{QUAD_TYPES[kind]}({', '.join(values)})")
 
     def primitive(self, name: str, kind: torch.dtype, *args: str, result: torch.dtype | None = None) -> str:
+        self.shader.hook_iterations += self._trips * iterations(name, kind)
         return self.let(SCALAR_TYPES[result or kind], template(name, kind).format(*args))
 
     # Indices
@@ -236,7 +238,11 @@ class Emitter:
             lanes = zip(first, *(self.values(argument, *runs) for argument in value.args[1:]), strict=True)
             source = value.args[-1].kind
             if value.name == "cast":
-                return [self.let(SCALAR_TYPES[value.kind], conversion(x, source, value.kind)) for (x,) in lanes]
+                casts = [self.let(SCALAR_TYPES[value.kind], conversion(x, source, value.kind)) for (x,) in lanes]
+                # Mesa turns a float's way through an integer into trunc(), which makes -0.0 of -0.5.
+                return (
+                    [self.primitive("rounded_add", FLOAT, x, "0.0") for x in casts] if _is_round_trip(value) else casts
+                )
             name = f"rounded_{value.name}" if needs_rounding(value) else value.name
             return [self.primitive(name, source, *args, result=value.kind) for args in lanes]
         if isinstance(value, Load):
@@ -314,16 +320,18 @@ class Emitter:
     def loops(self, axes: Sequence[Axis]) -> Iterator[None]:
         sizes = [axis.extent.static for axis in axes]
         unrolled = None not in sizes and math.prod(size or 0 for size in sizes) <= _MOST_UNROLLED
-        outer = dict(self._variables)
+        outer, outer_trips = dict(self._variables), self._trips
         with ExitStack() as stack:
             for axis in axes:
+                self._trips *= axis.extent.high
+                self.shader.hook_iterations += 0 if unrolled else self._trips
                 name = self._variables[axis] = f"k{next(self._names)}"
                 bound = axis.extent if unrolled else self.index(axis.extent)
                 stack.enter_context(
                     self.block(f"{'[[unroll]] ' * unrolled}for (int {name} = 0; {name} < {bound}; ++{name})")
                 )
             yield
-        self._variables = outer
+        self._variables, self._trips = outer, outer_trips
 
     def _fold(self, fold: Fold, runs: tuple[Run, ...]) -> list[str]:
         for inner in row_folds(fold.body, tuple(fold.axes)):  # once, ahead of the loop, as the mean in a variance
@@ -368,6 +376,13 @@ class Emitter:
         narrow = conversion(value, LONG, INT)
         self.line(f"if ({self.condition(inside)} && to_long({narrow}) != {value}) {{ {fault} }}")
         return narrow
+
+
+def _is_round_trip(cast: Op) -> bool:
+    """Whether it makes a float of an integer that is itself computed from a float."""
+    if cast.kind is not FLOAT or cast.args[0].kind is not INT:
+        return False
+    return any(op.name == "cast" and op.kind is INT and op.args[0].kind is FLOAT for op in cast.args[0].walk(Op))
 
 
 def _bound_a_range(first: Index, second: Index) -> bool:

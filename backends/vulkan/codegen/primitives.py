@@ -83,6 +83,12 @@ _TEMPLATES: dict[torch.dtype, dict[str, str]] = {
 COSTLY = frozenset(_FLOAT_FUNCTIONS)
 
 
+def iterations(name: str, kind: torch.dtype) -> int:
+    """A bound on those of the loop in a primitive."""
+    divides = name in ("trunc_divide", "floor_divide", "fmod", "remainder") and kind is not INT
+    return 64 if divides or (name == "pow" and kind is not FLOAT) else 0
+
+
 def needs_rounding(op: Op) -> bool:
     """Whether a driver could change the result by regrouping, as in (x + c) - c, x + 0.0 and x * huge * tiny."""
     if op.kind is not FLOAT:

@@ -20,12 +20,15 @@ from ..layout import Layout, padded_layout
 from ..options import Options
 from ..targets import TARGETS, Target
 from ..tuning import NodeTuning
+from . import bounds
 from .accessors import Accessor
 from .emitter import Emitter
 from .scope import Scope
 
 PUSH_WORDS = 32  # the 128 bytes that Vulkan guarantees
 _EXTENT_WORDS = 26  # the rest are for offsets into shared bindings
+_MOST_UNGUARDED_ITERATIONS = 60_000  # see were_loops_cut_short(); the rest are for short loops that nobody counts
+_CUT_SHORT = "the driver cut a long loop short, as Mesa 22.3's lavapipe does after 65,535 iterations: use a later Mesa"
 _LARGEST_LITERAL = 4  # up to here a number is structure: a lane, a stride, a padding
 
 
@@ -41,6 +44,7 @@ class Context:
     faults: list[str] = field(default_factory=list)
     status: Tensor = field(default_factory=lambda: Tensor("status", (), torch.int32))
     tuning: NodeTuning | None = None  # of the node at hand
+    checks_bounds: bool = field(default_factory=bounds.is_requested)
 
     def __post_init__(self) -> None:
         self.layouts[self.status] = Layout("buffer", (), torch.int32)
@@ -78,6 +82,13 @@ class Shader:
         self.push: list[int] = []
         self.uniforms: list[Index] = []
         self.defines: dict[str, str] = {}  # passed on the command line, so that they can enable extensions
+        self.has_check_block = context.checks_bounds
+        self.names_node = False  # in the message of a fault
+        self.iterations = (
+            0  # a bound on those of one invocation's loops in the hand-written shader, if they can be long
+        )
+        self.hook_iterations = 0  # of the loops in all hooks, if each is called once
+        self._loop_guard: list[str] = []
         self._lines: list[str] = []
         self._pushed: dict[int, str] = {}
 
@@ -152,13 +163,23 @@ class Shader:
             layout = self.context.layouts[tensor]
             is_constant = tensor.is_constant or tensor in self.context.derivations
             saturates = layout.dtype is torch.float16 and tensor.dtype is not torch.float16
-            self.accessors[tensor] = Accessor(f"tensor{len(self.accessors)}", layout, saturates, is_constant)
+            number, checks_bounds = len(self.accessors), self.context.checks_bounds
+            self.accessors[tensor] = Accessor(number, layout, saturates, is_constant, checks_bounds)
         return self.accessors[tensor]
 
     def fault(self, cause: str) -> str:
         """Statements that make the call fail."""
         where = ", ".join(part for part in (self._origin.name, self._origin.source) if part)
-        message, faults = f"{cause} ({where})", self.context.faults
+        self.names_node = True
+        return self._failure(f"{cause} ({where})")
+
+    def guard_loops(self) -> None:
+        """Fails the call on a driver that cuts loops short, if an invocation makes enough iterations to meet that."""
+        if not self._loop_guard and (self.iterations + 1) * (self.hook_iterations + 1) > _MOST_UNGUARDED_ITERATIONS:
+            self._loop_guard = [f"if (were_loops_cut_short()) {{ {self._failure(_CUT_SHORT)} }}"]
+
+    def _failure(self, message: str) -> str:
+        faults = self.context.faults
         if message not in faults:
             faults.append(message)
         code = self.parameter(as_index(faults.index(message) + 1), structural=False)
@@ -184,4 +205,27 @@ class Shader:
             declarations.append(
                 f"layout(binding = {uniform_binding}, std140) uniform Sizes {{ ivec4 dynamic[{count}]; }};"
             )
-        return "\n".join([*declarations, *self._lines, ""]), push
+        if self.has_check_block:
+            declarations += [f"#define CHECK_BINDING {uniform_binding + bool(self.uniforms)}", '#include "checks.glsl"']
+        if self.context.checks_bounds:
+            declarations.append('#include "bounds.glsl"')
+            declarations += [bounds.extent_declaration(a.name, a.number, a.layout) for a in self.accessors.values()]
+        return "\n".join([*declarations, *self._lines, *self._after_main(), ""]), push
+
+    def _after_main(self) -> list[str]:
+        """Renames the shader's main(), if anything must run after it."""
+        statements = [*self._loop_guard, *["report_stray_access();"] * self.context.checks_bounds]
+        wrapper = [
+            "void kernel_main();",
+            "void main() {",
+            "kernel_main();",
+            *statements,
+            "}",
+            "#define main kernel_main",
+        ]
+        return wrapper if statements else []
+
+    def checked_extents(self) -> list[Index]:
+        """What `bounds.glsl` takes as `extents`."""
+        tensors = self.accessors.items() if self.context.checks_bounds else ()
+        return [extent for tensor, use in tensors for extent in bounds.checked_extents(tensor.shape, use.layout)]

@@ -89,6 +89,7 @@ class _Kernels:
         batch, row, key, quad = self._batch, self._row, self._key, self._quad
         q, k, v, score = (self._node.operands[name].value for name in ("q", "k", "v", "score"))
         shader.sizes(KEYS=key.count, QUADS=quad.count)
+        shader.iterations = key.count.high * (self._depth.count.high + 4)
         load_hook(shader, "load_q", q, ZERO, batch=batch, row=row, depth=self._depth)
         load_hook(shader, "load_k", k, ZERO, batch=batch, key=key, depth=self._depth)
         load_hook(shader, "load_v", v, ZERO, batch=batch, key=key, width=self._width)
@@ -181,6 +182,7 @@ class _Kernels:
 
         shader = self._shader("decode", _THREADS, stores=splits == 1)
         shader.define(LANES=_DECODE_LANES, TILE_ROWS=rows, SPLITS=splits)
+        shader.iterations //= splits
         most_queries = min(queries.high, _MOST_DECODE_QUERIES)
         shared, flops = rows * (16 * _THREADS + 8 * teams), self._flops * most_queries // queries.high
         dispatches = [Dispatch(shader, self._tiles(rows) * splits, _THREADS, shared_bytes=shared, flops=flops)]

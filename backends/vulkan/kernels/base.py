@@ -33,6 +33,9 @@ class Dispatch:
     subgroup_size: int = 0
     flops: int = 0
 
+    def __post_init__(self) -> None:
+        self.shader.guard_loops()
+
     @staticmethod
     def launched(workgroups: Index) -> Index:
         """A bound on workgroup_index(): the last row of a long grid runs past the count."""

@@ -196,6 +196,7 @@ class BlockFamily(Family[BlockTile]):
         self._emit_filter(shader, tile)
         self._emit_projection(shader, tile)
 
+        shader.iterations = node.flops // (workgroup.extent.high * tile.threads)
         dispatch = Dispatch(
             shader, workgroup.extent, tile.threads, shared_bytes=self._shared_bytes(tile), flops=node.flops
         )

@@ -163,6 +163,7 @@ class DepthwiseFamily(Family[Patch]):
         shader.declare(f"#define PLANES {shader.parameter(product(extents(loops.planes)))}")
         shader.sizes(FIRST_ROW=image.rows.start, END_ROW=image.rows.end, HEIGHT=height, PATCHES=invocation.extent)
         shader.sizes(FIRST_COLUMN=image.columns.start, END_COLUMN=image.columns.end, WIDTH=width)
+        shader.iterations = 2 * loops.taps
         flops = 2 * node.output.numel * loops.taps
         return Alternative(
             _name(patch), [Dispatch(shader, ceil_div(invocation.extent, _THREADS), _THREADS, flops=flops)]

@@ -105,6 +105,7 @@ def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
         shader.define(HAS_TAIL=depth.extent % 4 != 0)
         shader.sizes(BATCHES=batch.count, ROWS=row.count, COLUMNS=column.count, TAPS=tap.count)
         shader.sizes(LENGTH=depth.extent, GROUP=group)
+        shader.iterations = 3 * (tap.count * texel.count).high
         tiles = batch.count * ceil_div(row.count, rows) * ceil_div(column.count, columns)
         flops = 8 * node.output.numel * (tap.count * texel.count).high
         return Dispatch(shader, ceil_div(tiles, _THREADS), _THREADS, flops=flops)

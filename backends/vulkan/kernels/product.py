@@ -115,6 +115,7 @@ class Product:
     def shader(self, file: str) -> Shader:
         shader = Shader(file, self.context, self.node.origin)
         shader.sizes(BATCHES=self.batch.count, ROWS=self.row.count, COLUMNS=self.column.count)
+        shader.iterations = 3 * self.depth.count.high  # each texel may be a tap and a chunk of its own
         return shader
 
     def store_hook(self, shader: Shader) -> None:

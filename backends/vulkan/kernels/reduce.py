@@ -67,6 +67,7 @@ def reduce_alternatives(node: Map, context: Context) -> list[Alternative]:
         shader.define(THREADS=_THREADS, TEAM=team, WORDS=words, STAGES=len(stages))
         shader.define(SHUFFLE=shuffles, ROWS_INTERLEAVED=not along_memory)
         shader.sizes(ROWS=row.count, COLUMNS=column.count)
+        shader.iterations = (len(stages) + 1) * steps // team
         _stage_hooks(shader, stages, row, words)
         with shader.hook("void store_out(int row, int column)", row=row.axis, column=column.axis) as hook:
             bound, runs = bind(value, row, column)

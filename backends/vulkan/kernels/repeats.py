@@ -32,7 +32,7 @@ class RepeatedKernels:
             self._context.tuning = NodeTuning(self._tuning, signature(node, self._context), _description(node))
         choices = alternatives(node, self._context)
         # A fault's code stands for a message that names the node.
-        if not any(self._context.status in d.shader.accessors for choice in choices for d in choice.dispatches):
+        if not any(d.shader.names_node for choice in choices for d in choice.dispatches):
             self._known[form.key] = form.tensors, choices
         return choices
 
@@ -50,6 +50,8 @@ class RepeatedKernels:
     def _created_again(self, tensor: Tensor, tensors: Mapping[Tensor, Tensor]) -> Tensor:
         """This layer's own version of a tensor that a kernel created: a derived constant, or scratch."""
         context = self._context
+        if tensor is context.status:
+            return tensor
         derivation = context.derivations.get(tensor)
         if derivation is None:
             scratch = tensor.like("again")

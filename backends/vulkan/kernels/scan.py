@@ -34,6 +34,7 @@ def scan_alternatives(node: Call, context: Context) -> list[Alternative]:
     shader = Shader("scan.comp", context, node.origin)
     shader.define(THREADS=_THREADS, TEAM=team, ELEMENT=element, TEXEL=QUAD_TYPES[kind])
     shader.sizes(ROWS=row.count, TEXELS=texel.count)
+    shader.iterations = 2 * texel.count.high // team
     shader.declare(f"#define NEUTRAL {literal(neutral)}")
     with shader.hook(f"{element} combine({element} a, {element} b)") as hook:
         hook.line(f"return {template(PRIMITIVES[loops.operation], kind).format('a', 'b')};")

@@ -58,6 +58,7 @@ def update_alternatives(node: Update, context: Context) -> list[Alternative]:
                 hook.store_texel(node.output, (texel,), values)
     shader.define(THREADS=THREADS)
     shader.sizes(POINTS=point.count, STEPS=step.count)
+    shader.iterations = 2 * step.count.high  # a store of part of a word is a loop too
     # Steps run one after another, so they take as long with few points as with enough to fill the GPU.
     width = max(point.count.high, _BUSY_INVOCATIONS) if node.serial else point.count.high
     work = width * step.count.high * _FLOPS_PER_STEP

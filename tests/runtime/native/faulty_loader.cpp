@@ -35,6 +35,7 @@ struct State {
   const char* failed_function = "";
   std::atomic<uint32_t> refused_constant{0};
   std::atomic<int> live_objects{0};
+  std::atomic<int> aliasing_modules{0};
   bool refuses_float_controls = false;
   std::set<VkShaderModule> modules_with_float_controls;
   int hardware = 0;
@@ -100,8 +101,19 @@ struct Hook<Result(VKAPI_PTR*)(Arguments...), Tag> {
   }
 };
 
+bool has_aliases(const VkShaderModuleCreateInfo& info) {
+  constexpr uint32_t kDecorateWithOneValue = 4U << 16 | 71;
+  constexpr uint32_t kBinding = 33;
+  std::set<uint32_t> bindings;
+  for (const uint32_t* word = info.pCode + 5; word < info.pCode + info.codeSize / 4; word += *word >> 16) {
+    if (word[0] == kDecorateWithOneValue && word[2] == kBinding && !bindings.insert(word[3]).second) return true;
+  }
+  return false;
+}
+
 VkResult create_module(VkDevice device, const VkShaderModuleCreateInfo* info, const VkAllocationCallbacks* allocator,
                        VkShaderModule* module) {
+  state.aliasing_modules += has_aliases(*info) ? 1 : 0;
   const VkResult result = REAL(CreateShaderModule)(device, info, allocator, module);
   if (result != VK_SUCCESS || !state.refuses_float_controls) return result;
   const std::string_view code(reinterpret_cast<const char*>(info->pCode), info->codeSize);
@@ -301,6 +313,8 @@ const char* faulty_failed_function() { return state.failed_function; }
 void faulty_refuse_pipelines(unsigned first_constant) { state.refused_constant = first_constant; }
 
 void faulty_refuse_float_controls() { state.refuses_float_controls = true; }
+
+int faulty_aliasing_modules() { return state.aliasing_modules; }
 
 int faulty_live_objects() { return state.live_objects; }
 

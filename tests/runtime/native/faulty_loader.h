@@ -16,6 +16,9 @@ void faulty_refuse_pipelines(unsigned first_constant);
 // Refuses pipelines whose shader asks for float controls.
 void faulty_refuse_float_controls();
 
+// The shader modules so far that declare one binding more than once.
+int faulty_aliasing_modules();
+
 // Objects created and not destroyed, other than instances and devices.
 int faulty_live_objects();
 
