@@ -1,0 +1,111 @@
+"""No shader has a race in shared memory, and the check that says so notices a missing barrier."""
+
+import functools
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from executorch_vulkan import runner
+from executorch_vulkan.backend.codegen.glslang import shader_folder
+from executorch_vulkan.backend.passes import blocks
+from lab.races import write_checking_runner
+from tests import harness
+from tests.operators.test_blocks import Inverted, Side
+from tests.planting import planted
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("the_lab")]
+TARGETS = ["mali", "discrete"]
+
+
+def attention(queries, keys, head, width):
+    model = functools.partial(F.scaled_dot_product_attention, is_causal=queries > 1)
+    return model, [(1, 2, queries, head), (1, 2, keys, head), (1, 2, keys, width)]
+
+
+def between_layers(layer, channels):
+    return nn.Sequential(nn.Conv2d(4, channels, 1), layer, nn.Conv2d(channels, 4, 1))
+
+
+# For each shader with a barrier: a model and its inputs' shapes, on which its loops make several rounds.
+# The layer passes over a shader, in silence, if the device has no room for its shadow of the shared memory.
+CASES = {
+    "attention_decode.comp": lambda: attention(1, 200, 40, 40),
+    "attention_matrix.comp": lambda: attention(70, 70, 8, 36),
+    "attention_tiled.comp": lambda: attention(70, 70, 12, 12),
+    "block.comp": lambda: (Side([Inverted(8, 96, 8), Inverted(8, 32, 0)]), [(1, 8, 14, 15)] * 2),
+    "gemm_matrix.comp": lambda: (nn.Linear(150, 130), [(130, 150)]),
+    "gemm_registers.comp": lambda: (nn.Linear(960, 40), [(25, 960)]),
+    "gemm_shared.comp": lambda: (nn.Linear(150, 130), [(130, 150)]),
+    "gemv.comp": lambda: (nn.Linear(700, 30), [(2, 700)]),
+    "reduce.comp": lambda: (lambda x: F.layer_norm(x, (900,)).softmax(-1), [(3, 900)]),
+    "scan.comp": lambda: (lambda x: x.cumsum(-1), [(3, 2000)]),
+    "sort.comp": lambda: (lambda x: x.sort(-1)[0], [(3, 300)]),
+    "winograd_input.comp": lambda: (between_layers(nn.Conv2d(64, 64, 3, padding=1), 64), [(1, 4, 28, 28)]),
+    "winograd_output.comp": lambda: (between_layers(nn.Conv2d(64, 64, 3, padding=1), 64), [(1, 4, 28, 28)]),
+}
+
+
+@pytest.fixture
+def races_in(tmp_path, monkeypatch):
+    """What the layer says of each alternative that runs a shader with shared memory."""
+    write_checking_runner(script := tmp_path / "runner")
+    monkeypatch.setattr(runner, "executable", lambda: script)
+    monkeypatch.setattr(blocks, "_FEWEST_FLOPS", 0)
+    monkeypatch.setattr(blocks._Prices, "apart", lambda _, block, __: 10.0 * len(block.parts))
+
+    def races(shader):
+        torch.manual_seed(0)
+        model, shapes = CASES[shader]()
+        inputs = [torch.randn(shape) for shape in shapes]
+        lowered = harness.lower(model, inputs, {**harness.BUFFERS, "force_fp16": True, "targets": TARGETS})
+        has_run = False
+        for plan, name in sharing_alternatives(lowered.programs[0], shader):
+            result = runner.run(lowered.pte, [inputs], validate=True, plan=plan, prefer=[name])
+            ((call,),) = result.delegate_calls
+            has_run |= name in map("{}/{}".format, call.alternatives, call.configurations)
+            yield from (f"{name}: {text}" for text in result.report["validation_messages"] if "SharedMemory" in text)
+        assert has_run
+
+    return races
+
+
+def sharing_alternatives(program, shader):
+    def is_wanted(dispatch):
+        pipeline = program["pipelines"][dispatch["pipeline"]]
+        return pipeline["shared_bytes"] and program["shaders"][pipeline["shader"]]["name"] == shader
+
+    found = {
+        f"{alternative['name']}/{alternative.get('configuration', '')}": plan["name"]
+        for plan in program["plans"]
+        for step in plan["steps"]
+        for alternative in step["alternatives"]
+        if any(map(is_wanted, alternative["dispatches"]))
+    }
+    return [(plan, name) for name, plan in found.items()]
+
+
+def test_every_shader_with_a_barrier_has_a_case():
+    files = shader_folder().glob("*.comp")
+    assert {path.name for path in files if re.search(r"barrier\(\)|BARRIER", path.read_text())} == set(CASES)
+
+
+@pytest.mark.parametrize("shader", CASES)
+def test_no_race(shader, races_in):
+    assert list(races_in(shader)) == []
+
+
+def barriers():
+    includers = {"attention.glsl": "attention_tiled.comp", "block_expansion.glsl": "block.comp"}
+    for file in (*CASES, *includers):
+        text = (shader_folder() / file).read_text()
+        for word in ("barrier();", "TEAM_BARRIER;"):
+            yield from ((includers.get(file, file), file, word, number) for number in range(text.count(word)))
+
+
+@pytest.mark.parametrize(("shader", "file", "barrier", "number"), list(barriers()))
+def test_a_removed_barrier_is_a_race(shader, file, barrier, number, races_in):
+    with planted(file, barrier, "", number):
+        assert next(races_in(shader), None)
