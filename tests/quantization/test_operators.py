@@ -110,6 +110,25 @@ class Unsigned(nn.Module):
         return self.layer(ops.dequantize_per_tensor(ops.quantize_per_tensor(x, 0.03, 141, *UINT8), 0.03, 141, *UINT8))
 
 
+@pytest.mark.parametrize(("padding", "reads_bytes"), [(0.0, True), (0.7, False)])
+def test_an_activations_scale_moves_to_the_epilogue_only_past_padding_of_zero(padding, reads_bytes):
+    class Padded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("weight", torch.randint(-100, 100, (9, 8, 3, 3), dtype=torch.int8))
+
+        def forward(self, x):
+            image = ops.dequantize_per_tensor(ops.quantize_per_tensor(x, 0.03, 5, *INT8), 0.03, 5, *INT8)
+            weight = ops.dequantize_per_tensor(self.weight, 0.01, 0, *INT8)
+            if padding == 0:
+                return nn.functional.conv2d(image, weight, padding=1)
+            return nn.functional.conv2d(nn.functional.pad(image, (1, 1, 1, 1), value=padding), weight)
+
+    lowered = harness.check(Padded(), (torch.randn(1, 8, 5, 6),), variants=[harness.BUFFERS])
+    offered = {choice["name"] for step in lowered.steps for choice in step["alternatives"]}
+    assert ("gemm_integer" in offered) == (reads_bytes and knows_extension("GL_EXT_integer_dot_product"))
+
+
 @pytest.mark.parametrize("storage", STORAGES)
 def test_int8_dot_products(storage, device):
     image = torch.randn(1, 7, 5, 6) + 1
