@@ -29,13 +29,19 @@ def missing_kernels(nodes: list[Node]) -> Iterator[str]:
     """A warning for each operator, going by the kernels that are registered in this process."""
     operators = {aten_operator(node.target): node for node in reversed(nodes)}
     for operator, node in reversed(operators.items()):
-        name = operator_name(operator)
-        needs_kernel = isinstance(operator, torch._ops.OpOverload) and name.rpartition(".")[0] not in _REPLACED
-        if needs_kernel and not _has_kernel(operator):
+        if lacks_kernel(node):
+            name = operator_name(operator)
             yield (
                 f"{node.name} stays on the CPU, where ExecuTorch has no kernel for {name}. The program will not "
                 "load unless another backend takes that node, or the runtime is built with such a kernel."
             )
+
+
+def lacks_kernel(node: Node) -> bool:
+    operator = aten_operator(node.target)
+    if not isinstance(operator, torch._ops.OpOverload) or operator_name(operator).rpartition(".")[0] in _REPLACED:
+        return False
+    return not _has_kernel(operator)
 
 
 def _has_kernel(operator: torch._ops.OpOverload) -> bool:

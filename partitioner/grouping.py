@@ -16,6 +16,7 @@ from ..backend.lowering.own_operators import is_own_operator
 from ..backend.lowering.program import introduce_inputs
 from ..backend.lowering.symbols import SYMBOLIC, Sizes
 from ..backend.options import Options
+from .cpu_kernels import lacks_kernel
 from .representation_sets import representation_sets
 
 _ONLY_PREPARES = "only prepares a constant or a size for the CPU"
@@ -49,7 +50,7 @@ def _by_depth(graph: torch.fx.Graph, declined: dict[Node, str], constants: set[N
     supported = {node for node in graph.nodes if node.op == "call_function" and node not in declined}
     # Constants and sizes join the partition that first needs them, and form none by themselves.
     helpers = {node for node in supported if node in constants or isinstance(node.meta.get("val"), SYMBOLIC)}
-    helpers -= {node for node in helpers if is_own_operator(node.target)}  # the CPU cannot run these
+    helpers -= _beyond_the_cpu(helpers & constants)
     depth: dict[Node, int] = {}
     on_gpu: set[Node] = set()
     for node in graph.nodes:
@@ -63,11 +64,12 @@ def _by_depth(graph: torch.fx.Graph, declined: dict[Node, str], constants: set[N
         if node not in helpers:
             continue
         is_result = node in constants and any(user.op == "output" for user in node.users)
-        latest = min((depth[user] for user in node.users), default=depth[node])
-        first_users = [user for user in node.users if depth[user] == latest]
-        if is_result or (first_users and all(user in placed for user in first_users)):
+        users = [user for user in node.users if not (is_result and user.op == "output")]
+        level = depth[node] if is_result else min((depth[user] for user in users), default=depth[node])
+        # A user on the CPU at the same depth runs ahead of the partition.
+        if (is_result or users) and all(user in placed for user in users if depth[user] == level):
             placed.add(node)
-            depth[node] = depth[node] if is_result else latest
+            depth[node] = level
     for node in graph.nodes:
         # The pieces of a list cannot be apart from the node that makes it.
         if node.target is operator.getitem and node in helpers:
@@ -83,6 +85,13 @@ def _by_depth(graph: torch.fx.Graph, declined: dict[Node, str], constants: set[N
         if node in placed:
             partitions[depth[node]].append(node)
     return [partitions[level] for level in sorted(partitions)]
+
+
+def _beyond_the_cpu(nodes: set[Node]) -> set[Node]:
+    """Those that the CPU has no kernel for. Asking is slow, so it is done once for each operator."""
+    samples = {node.target: node for node in nodes}
+    missing = {target for target, node in samples.items() if is_own_operator(target) or lacks_kernel(node)}
+    return {node for node in nodes if node.target in missing}
 
 
 def own_constants(nodes: list[Node], constants: set[Node]) -> set[Node]:

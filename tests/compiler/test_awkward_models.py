@@ -74,6 +74,21 @@ def test_a_derived_constant_that_crosses_to_a_later_partition(monkeypatch):
     assert "aten::add.out" not in lowered.cpu_operators
 
 
+def test_a_constant_that_is_a_result_and_that_the_cpu_reads_first():
+    def step(self, x):
+        doubled = self.weight * 2
+        return doubled, x + doubled.flip(0)
+
+    lowered = agrees(Stateful(step, weight=torch.rand(5)), [(torch.randn(5),)], operator_blocklist=["aten.flip"])
+    assert lowered.partitions == 1
+
+
+def test_a_constant_that_the_cpu_needs_and_has_no_kernel_for():
+    model = Stateful(lambda self, x: x + self.weight.cumprod(0).flip(0), weight=torch.rand(5))
+    lowered = agrees(model, [(torch.randn(5),)], operator_blocklist=["aten.flip"])
+    assert lowered.cpu_operators == ["aten::flip.out"]
+
+
 def test_a_buffer_that_only_the_cpu_touches_keeps_its_first_value():
     model = Stateful(lambda self, x: self.total.add_(x) + x * 2, total=torch.full((3,), 5.0))
     assert agrees(model, [(torch.randn(3),)] * 2, operator_blocklist=["aten.add"]).partitions == 1
