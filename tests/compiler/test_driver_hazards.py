@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from executorch_vulkan import runtime
 from executorch_vulkan.backend import assembler
-from executorch_vulkan.backend.codegen import glslang
+from executorch_vulkan.backend.codegen.glslang import Source, compile_source
 from tests.compiler.test_state import Stateful
 from tests.harness import BUFFERS, CallFailed, check, lower
 from tests.shader_checks import clamps_a_float_vector
@@ -41,9 +41,7 @@ def test_no_float_vector_is_clamped():
         assert not clamps_a_float_vector(struct.pack(f"<{len(shader['spirv'])}I", *shader["spirv"])), shader["name"]
 
     hooks = "vec4 evaluate(int texel) { return clamp(vec4(texel), 0.0, 1.0); }\nvoid store_out(int texel, vec4 x) {}"
-    assert clamps_a_float_vector(
-        glslang.compile_source(glslang.Source("map.comp", (("THREADS", 1), ("TEXELS", 1)), hooks))
-    )
+    assert clamps_a_float_vector(compile_source(Source("map.comp", (("THREADS", 1), ("TEXELS", 1)), hooks)))
 
 
 LONG_LOOPS = {

@@ -36,7 +36,7 @@ _STORE_INSTRUCTIONS = 4
 _WIDENING_INSTRUCTIONS = 8
 _SPARE_REGISTERS = 10
 _LOOP_REGISTERS = 4  # for what a compiler hoists out of the loop over chunks
-_PIECE_LOOP_REGISTERS = 8  # for a loop over the window's pieces inside that one
+_PIECE_LOOP_REGISTERS = 10  # for a loop over the window's pieces inside that one
 
 Shape = TypeVar("Shape")
 
