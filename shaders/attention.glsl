@@ -5,7 +5,13 @@
 //   vec4 load_v(int batch, int key, int width)
 //   vec4 score(int batch, int row, int quad, vec4 products)   scaled and masked; -inf past the last key
 //   bool hidden(int batch, int row, int quad)                 all four scores are -inf, whatever the products
+//   ivec2 visible_keys(int batch, int row)                    every key outside this range is hidden
 //   void store_out(int batch, int row, int width, vec4 result)
+//
+// A shader that reads a quad at a time has these in place of load_k and load_v. They repeat the last key past the end.
+//
+//   PlaceK locate_k(int batch, int quad), and mat4 load_keys(PlaceK place, int depth)      a column for each depth
+//   PlaceV locate_v(int batch, int width), and mat4 load_values(PlaceV place, int quad)    a column for each key
 //
 // `depth` and `width` count texels, and `quad` counts fours of keys. A batch is one head of keys and values,
 // and its rows are all the queries that read it, from every query head of the group.
@@ -47,8 +53,24 @@ vec4 normalized(vec4 sum, float total) {
 
 const vec4 MASKED = uintBitsToFloat(uvec4(0xff800000u));
 
+#ifdef HIDES
+
+// The range of quads outside which the mask's comparisons hide everything from these rows.
+ivec2 bounded_quads(int batch, int first_row, int end_row) {
+  int start = KEYS;
+  int end = 0;
+  for (int row = first_row; row < end_row; ++row) {
+    ivec2 keys = visible_keys(batch, row);
+    start = min(start, keys.x);
+    end = max(end, keys.y);
+  }
+  return ivec2(max(start, 0) >> 2, (min(end, KEYS) + 3) >> 2);
+}
+
+#endif
+
 #ifdef SCAN_LANES
-#if HIDES
+#if HIDES || IS_BOUNDED
 
 // The start and the end. Sixteen bytes, so that the arrays after it stay aligned for cooperative matrices.
 shared int visible[4];
@@ -60,14 +82,21 @@ ivec2 visible_quads(int batch, int first_row, int end_row, int thread) {
     visible[1] = 0;
   }
   barrier();
-  int start = QUADS, end = 0;
+  int start = QUADS;
+  int end = 0;
   for (int row = first_row + thread / SCAN_LANES; row < end_row; row += THREADS / SCAN_LANES) {
-    for (int quad = thread % SCAN_LANES; quad < QUADS; quad += SCAN_LANES) {
+    ivec2 bounds = bounded_quads(batch, row, row + 1);
+#if HIDES
+    for (int quad = bounds.x + thread % SCAN_LANES; quad < bounds.y; quad += SCAN_LANES) {
       if (!hidden(batch, row, quad)) {
         start = min(start, quad);
         end = max(end, quad + 1);
       }
     }
+#else
+    start = min(start, bounds.x);
+    end = max(end, bounds.y);
+#endif
   }
   if (end > 0) {
     atomicMin(visible[0], start);
@@ -79,7 +108,7 @@ ivec2 visible_quads(int batch, int first_row, int end_row, int thread) {
 
 #else
 
-#define visible_quads(batch, first_row, end_row, thread) ivec2(0, QUADS)
+#define visible_quads(batch, first_row, end_row, thread) ivec2(0, first_row < end_row ? QUADS : 0)
 
 #endif
 #endif

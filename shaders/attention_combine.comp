@@ -24,6 +24,9 @@ void main() {
   for (int split = 0; split < SPLITS; ++split) {
     int line = first_texel + split * (WIDTH + 1);
     vec2 own = load_partial(line + WIDTH).xy;
+    if (floatBitsToUint(own.y) == 0u) {
+      continue;  // it saw no key, and may have stored no sums
+    }
     float shrink = raise(largest, own.x), share = weight(own.x, largest);
     total = total * shrink + own.y * share;
     sum = sum * shrink + load_partial(line + width) * share;

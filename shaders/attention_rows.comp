@@ -29,8 +29,9 @@ void main() {
   }
   float largest = LOWEST, total = 0.0;
 
-  for (int quad = 0; quad < QUADS; ++quad) {
-    if (hidden(batch, row, quad)) {
+  ivec2 visible = bounded_quads(batch, row, row + 1);
+  for (int quad = visible.x; quad < visible.y; ++quad) {
+    if (HIDES != 0 && hidden(batch, row, quad)) {
       continue;
     }
     // The loops over the four keys rotate their vector, so that they need not be unrolled to keep it in registers.

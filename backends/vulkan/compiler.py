@@ -24,6 +24,7 @@ from .passes.blocks import choose_blocks, fuse_blocks
 from .passes.cleanup import remove_result_copies
 from .passes.fusion import fuse
 from .passes.in_place import update_in_place
+from .passes.positions import compute_positions
 from .passes.precision import keep_unsafe_in_fp32
 from .passes.quantized import read_quantized_activations
 from .passes.representations import assign_representations
@@ -91,6 +92,7 @@ def optimized_graph(program: ExportedProgram, options: Options) -> Graph:
         _run(fuse_attention, graph)
         _run(read_quantized_activations, graph)
         _run(fuse, graph)
+        _run(compute_positions, graph)
     _run(keep_unsafe_in_fp32, graph, options)
     if samples is not None:
         _run(calibrate, graph, program, samples, options)

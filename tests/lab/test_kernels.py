@@ -21,8 +21,6 @@ from tests.quantization import schemes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("the_lab")]
 
-# These hold a whole head in one invocation, and spill on phones and on Apple's GPUs.
-SPILLING_SHADERS = {"attention_decode.comp", "attention_rows.comp", "attention_tiled.comp"}
 PHONES = ["adreno7xx", "mali"]
 
 
@@ -46,6 +44,12 @@ def inverted_residual(narrow, growth, outputs, stride):
 class Attention(nn.Module):
     def forward(self, x):
         return nn.functional.scaled_dot_product_attention(x, x.flip(-1), x.flip(-2))
+
+
+class GroupedAttention(nn.Module):
+    def forward(self, x):
+        cache = x.repeat(1, 1, 8, 1)[:, :2].sin()
+        return nn.functional.scaled_dot_product_attention(x, cache, cache.cos(), is_causal=True, enable_gqa=True)
 
 
 @functools.cache
@@ -86,6 +90,7 @@ def varied(precision):
         ([nn.Linear(384, 1536), nn.GELU(), nn.Linear(1536, 384), nn.LayerNorm(384)], (1, 197, 384), None),
         ([nn.Linear(77, 301), nn.Linear(301, 256), *quantized], (1, 70, 77), rows),
         ([Attention()], (1, 2, 70, 64), None),
+        *(([GroupedAttention()], (1, 8, 70, head), {2: rows[1]}) for head in (32, 64, 128, 256)),
     ]
     model = schemes.Parallel(nn.Sequential(*chain) for chain, _, _ in cases)
     inputs = tuple(torch.randn(shape) for _, shape, _ in cases)
@@ -114,7 +119,7 @@ def test_nothing_that_a_gpu_is_given_spills(precision, name):
             faults.append(f"{where} is refused: {found.reason}")
             continue
         spills = gpu.instruction_set.statistics(found)[gpu.instruction_set.spills]
-        if spills and dispatch.shader not in SPILLING_SHADERS:
+        if spills:
             faults.append(f"{where} has {spills:.0f} spills")
     assert not faults, "\n".join(faults)
 

@@ -20,6 +20,8 @@ FP16 = {"force_fp16": True}
 LOWEST = torch.finfo(torch.float32).min
 TILED, ROWS, DECODE = ({"prefer": [f"attention_{name}"]} for name in ("tiled", "rows", "decode"))
 FLOOR = {"floor": True}
+# Mali's tile has three rows, and the others' four.
+MALI, APPLE = ({"target": name, "prefer": ["attention_registers"]} for name in ("mali", "apple"))
 
 
 def qkv(queries, keys, size=6, heads=2, kv_heads=None, width=None, batch=1):
@@ -70,7 +72,7 @@ def masked_inputs(queries, keys, **sizes):
 
 
 def test_masks_with_grouped_queries():
-    lowered = check(every_mask, masked_inputs(19, 77, size=10, width=7), runs=[TILED, FLOOR], variants=[BUFFERS])
+    lowered = check(every_mask, masked_inputs(19, 77, size=10, width=7), runs=[TILED, MALI, FLOOR], variants=[BUFFERS])
     assert_fused(lowered, 4)
 
 
@@ -85,7 +87,7 @@ def test_masks_while_decoding(keys, size, storage):
         return sdpa(q, k, v, mask if keys == 70 else bias, enable_gqa=True)
 
     inputs = masked_inputs(4, keys, size=size, width=size + 3)
-    lowered = check(model, inputs, runs=[{**DECODE, **FLOOR}], variants=[storage])
+    lowered = check(model, inputs, runs=[DECODE, {**DECODE, **FLOOR}], variants=[storage])
     step = next(step for step in lowered.steps if step["alternatives"][0]["name"] == "attention_decode")
     assert len(step["alternatives"][0]["dispatches"]) == (1 if keys == 70 else 2)
 
@@ -93,7 +95,20 @@ def test_masks_while_decoding(keys, size, storage):
 @pytest.mark.parametrize(("size", "width"), [(1, 1), (64, 64), pytest.param(180, 192, marks=pytest.mark.slow)])
 def test_head_sizes(size, width):
     tiled = {**TILED, "floor": False}  # these tiles need more shared memory than the floor has
-    check(sdpa, qkv(21, 70, size, width=width), runs=[tiled, ROWS], variants=[BUFFERS])
+    check(sdpa, qkv(21, 70, size, width=width), runs=[tiled, APPLE, ROWS], variants=[BUFFERS])
+
+
+@pytest.mark.parametrize(
+    ("size", "width"), [(80, 80), (254, 6), *(pytest.param(size, size, marks=pytest.mark.slow) for size in (128, 256))]
+)
+def test_head_sizes_on_phones(size, width):
+    def model(q, k, v):
+        return sdpa(q, k, v, is_causal=True, enable_gqa=True), sdpa(q[:, :, :1], k, v, enable_gqa=True)
+
+    inputs = qkv(10, 301, size, heads=6, kv_heads=2, width=width)
+    runs = [{"target": name} for name in ("adreno7xx", "mali")]
+    lowered = check(model, inputs, options={"targets": ["adreno7xx", "mali"]}, runs=runs, variants=[{}])
+    assert {"attention_registers", "attention_decode"} <= set(lowered.calls[-1].alternatives)
 
 
 def test_the_largest_head_that_tiles_hold_is_offered_to_desktops():
@@ -146,7 +161,7 @@ def dynamic_case():
 
 def test_dynamic_lengths():
     model, calls, shapes = dynamic_case()
-    check(model, *calls, dynamic_shapes=shapes, runs=[TILED, DECODE, ROWS], variants=[BUFFERS])
+    check(model, *calls, dynamic_shapes=shapes, runs=[TILED, DECODE, MALI, ROWS], variants=[BUFFERS])
 
 
 def test_dynamic_lengths_on_matrices(matrix):
@@ -167,7 +182,7 @@ def test_hidden_keys_are_not_read(queries):
     expected = sdpa(q, k, v, mask)
     k[:, :, 40:], v[:, :, 40:] = math.nan, math.nan
     lowered = harness.lower(sdpa, (q, k, v, mask), BUFFERS)
-    for run in (DECODE, TILED, ROWS):
+    for run in (DECODE, TILED, MALI, ROWS):
         harness.assert_close(lowered.run([(q, k, v, mask)], **run)[0][0], expected)
 
 
@@ -178,7 +193,7 @@ def test_scores_far_from_zero_and_nan(queries):
     q[0, 0, 1, 3] = math.nan
     bias = torch.zeros(queries, 300)
     bias[2], bias[3, :290], bias[4, 7] = LOWEST, LOWEST, 1e30
-    check(sdpa, (q, k, v, bias), runs=[DECODE if queries == 5 else TILED, ROWS], variants=[BUFFERS])
+    check(sdpa, (q, k, v, bias), runs=[*([DECODE] if queries == 5 else [TILED, APPLE]), ROWS], variants=[BUFFERS])
 
 
 def test_huge_masks_in_fp16(matrix):

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 
 import torch
 
-from ..codegen.emitter import ZERO
+from ..codegen.emitter import ZERO, Emitter
 from ..codegen.glslang import knows_extension
 from ..codegen.shader import Context, Shader
 from ..expr import Load
 from ..index import Index, ceil_div, extents, indices, new_axis, product
 from ..ir import Call, Store
-from ..targets import DESKTOPS
+from ..targets import ADRENO_6XX, ADRENO_7XX, APPLE, DESKTOPS, MALI, Target
+from ..term import substitute
 from .attention_call import ALWAYS, MASKED, NEVER, Attention, group_heads, is_hidden
 from .base import (
     MATRIX_SHAPES,
@@ -21,10 +22,11 @@ from .base import (
     Dispatch,
     bind,
     load_hook,
-    power_of_two_above,
     store_hook,
     texel_store_hook,
 )
+from .decode_tiles import DecodeProblem, DecodeTile
+from .visible_keys import KeyRange, visible_keys
 
 _THREADS = 128
 _BUSY_WORKGROUPS = 256  # two for each multiprocessor of a large GPU; taller tiles pay only beyond that
@@ -34,11 +36,14 @@ _ROW_THREADS = 64
 _MOST_KEPT_DEPTH, _MOST_KEPT_WIDTH = 32, 16  # texels of a query, and of a result, in one invocation's registers
 
 _MOST_DECODE_QUERIES = 8
-_DECODE_LANES = 8  # 128 contiguous bytes of an fp32 key
-_MOST_DECODE_TEXELS = 64  # of a head
-_MOST_DECODE_ROWS = 6  # keeps shared memory within the floor's 16 KiB
-_MOST_UNSPLIT_BLOCKS = 4  # walking over these is quicker than a second dispatch
-_MOST_SPLITS = 32
+_MOST_HEAD_TEXELS = 64
+_READS_QUADS = ("decode", "registers")
+
+_REGISTER_THREADS = 64
+_FEWEST_LANES = 4
+_FOUR_ROW_REGISTERS = 80  # lab
+_REGISTER_TARGETS = (ADRENO_6XX, ADRENO_7XX, MALI, APPLE)
+_STAGING_TARGETS = tuple(target for target in DESKTOPS if target not in _REGISTER_TARGETS)
 
 _MATRIX_SUBGROUPS = 4
 _MATRIX_FEATURES = ("Float16", "CooperativeMatrix", "SubgroupShuffle")
@@ -51,7 +56,8 @@ def attention_alternatives(node: Call, context: Context) -> list[Alternative]:
     decode = list(kernels.decode())
     # Where decoding always applies, no device would get as far as the tiles.
     is_short = bool(decode) and decode[0].guard == 1
-    return [*decode, *([] if is_short else [*kernels.on_matrices(), *kernels.tiled()]), kernels.by_rows()]
+    tiles = [] if is_short else [*kernels.on_matrices(), *kernels.tiled(), *kernels.in_registers()]
+    return [*decode, *tiles, kernels.by_rows()]
 
 
 class _Kernels:
@@ -64,12 +70,19 @@ class _Kernels:
         self._key, self._quad = Counter.of([loops.key]), Counter.of([loops.key], 4)
         self._depth, self._width = Counter.of([loops.depth], 4), Counter.of([loops.width], 4)
         self._hidden = is_hidden(node.operands["score"].value)
+        self._visible = visible_keys(self._hidden, loops.key)
         scores = self._batch.count * self._row.count * loops.key.extent
         self._flops = 2 * (scores * (loops.depth.extent + loops.width.extent)).high
 
     @property
     def has_static_head(self) -> bool:
         return None not in (self._depth.count.static, self._width.count.static)
+
+    @property
+    def _tests_each_quad(self) -> bool:
+        """Whether the mask may hide many keys inside the visible range."""
+        reads_table = any(self._loops.key in load.axes for load in self._hidden.walk(Load))
+        return reads_table or (self._hidden is not NEVER and self._visible == KeyRange())
 
     def _shader(self, name: str, threads: int, *, loads: bool = True, stores: bool = True) -> Shader:
         shader = Shader(f"attention_{name}.comp", self._context, self._node.origin)
@@ -80,19 +93,43 @@ class _Kernels:
         else:
             shader.sizes(DEPTH=self._depth.count, WIDTH=self._width.count)
         if loads:
-            self._load_hooks(shader)
+            self._query_and_score_hooks(shader)
+            (self._quad_hooks if name in _READS_QUADS else self._key_hooks)(shader)
         if stores:
             store_hook(shader, self._node, batch=self._batch, row=self._row, width=self._width)
         return shader
 
-    def _load_hooks(self, shader: Shader) -> None:
+    def _key_hooks(self, shader: Shader) -> None:
+        k, v = (self._node.operands[name].value for name in "kv")
+        load_hook(shader, "load_k", k, ZERO, batch=self._batch, key=self._key, depth=self._depth)
+        load_hook(shader, "load_v", v, ZERO, batch=self._batch, key=self._key, width=self._width)
+
+    def _quad_hooks(self, shader: Shader) -> None:
+        batch, quad = self._batch.axis, self._quad.axis
+        with (
+            shader.scope("PlaceK", "locate_k", batch=batch, quad=quad) as place,
+            shader.hook("mat4 load_keys(PlaceK outer, int depth)", place, depth=self._depth.axis) as hook,
+        ):
+            hook.line(f"return transpose({self._four_keys(hook, 'k', self._depth)});")
+        with (
+            shader.scope("PlaceV", "locate_v", batch=batch, width=self._width.axis) as place,
+            shader.hook("mat4 load_values(PlaceV outer, int quad)", place, quad=quad) as hook,
+        ):
+            hook.line(f"return {self._four_keys(hook, 'v', self._width)};")
+
+    def _four_keys(self, hook: Emitter, operand: str, texel: Counter) -> str:
+        value, runs = bind(self._node.operands[operand].value, self._batch, texel)
+        (keys,) = self._quad.runs
+        points = ({keys.axis: keys.point(lane, safe=True)} for lane in range(4))
+        elements = [text for point in points for text in hook.values(substitute(value, point), *runs, fill=ZERO)]
+        return f"mat4({', '.join(elements)})"
+
+    def _query_and_score_hooks(self, shader: Shader) -> None:
         batch, row, key, quad = self._batch, self._row, self._key, self._quad
-        q, k, v, score = (self._node.operands[name].value for name in ("q", "k", "v", "score"))
+        q, score = (self._node.operands[name].value for name in ("q", "score"))
         shader.sizes(KEYS=key.count, QUADS=quad.count)
         shader.iterations = key.count.high * (self._depth.count.high + 4)
         load_hook(shader, "load_q", q, ZERO, batch=batch, row=row, depth=self._depth)
-        load_hook(shader, "load_k", k, ZERO, batch=batch, key=key, depth=self._depth)
-        load_hook(shader, "load_v", v, ZERO, batch=batch, key=key, width=self._width)
         axes = {"batch": batch.axis, "row": row.axis, "quad": quad.axis}
         with shader.hook("vec4 score(int batch, int row, int quad, vec4 products)", **axes) as hook:
             bound, runs = bind(score, batch, row, quad)
@@ -100,14 +137,20 @@ class _Kernels:
         with shader.hook("bool hidden(int batch, int row, int quad)", **axes) as hook:
             bound, runs = bind(self._hidden, batch, row, quad)
             hook.line(f"return all(bvec4({', '.join(hook.values(bound, *runs, fill=ALWAYS))}));")
+        with shader.hook("ivec2 visible_keys(int batch, int row)", batch=batch.axis, row=row.axis) as hook:
+            limits = {"0": self._visible.start, "KEYS": self._visible.end}
+            texts = [own if end is None else hook.scalar(bind(end, batch, row)[0]) for own, end in limits.items()]
+            hook.line(f"return ivec2({', '.join(texts)});")
+        shader.define(HIDES=self._tests_each_quad)
 
     def _tiles(self, rows: int) -> Index:
         return self._batch.count * ceil_div(self._row.count, rows)
 
     def _tiled_shader(self, name: str, threads: int) -> Shader:
         shader = self._shader(name, threads)
-        shader.define(HIDES=self._hidden is not NEVER)
-        shader.define(SCAN_LANES=32 if self._quad.count.high < threads else threads)
+        shader.define(IS_BOUNDED=self._visible != KeyRange())
+        scans_row_by_row = self._quad.count.high >= threads or threads % 32 != 0
+        shader.define(SCAN_LANES=1 if not self._tests_each_quad else threads if scans_row_by_row else 32)
         return shader
 
     def _heights(self, rows: int) -> list[int]:
@@ -141,7 +184,7 @@ class _Kernels:
             shader.define(LANES=lanes, ROWS_EACH=each)
             tiles = self._tiles(threads // lanes * each)
             dispatch = Dispatch(shader, tiles, threads, shared_bytes=shared_bytes(*shape), flops=self._flops)
-            yield Alternative("attention_tiled", [dispatch], DESKTOPS)
+            yield Alternative("attention_tiled", [dispatch], _STAGING_TARGETS)
 
     def on_matrices(self) -> Iterator[Alternative]:
         options, layouts = self._context.options, self._context.layouts
@@ -166,33 +209,62 @@ class _Kernels:
         lines = sum(2 * side * int(ceil_div(4 * head.count, side)) + 16 for head in (self._depth, self._width))
         return block * lines + row_tiles * side * ((4 * block + 16) + (2 * block + 16) + 4 * side) + 16
 
-    def decode(self) -> Iterator[Alternative]:
-        queries, width = self._loops.query.extent, int(self._width.count)
-        guard = queries <= _MOST_DECODE_QUERIES
-        if guard == 0 or max(int(self._depth.count), width) > _MOST_DECODE_TEXELS:
+    def in_registers(self) -> Iterator[Alternative]:
+        depth, width = int(self._depth.count), int(self._width.count)
+        if max(depth, width) > _MOST_HEAD_TEXELS:
             return
-        heads = product(extents(self._loops.group)).high
-        # Where the count of queries varies, the call that matters has one.
-        usual_rows = heads * (queries.static or 1)
-        row_tiles = int(ceil_div(usual_rows, _MOST_DECODE_ROWS))
-        rows, teams = int(ceil_div(usual_rows, row_tiles)), _THREADS // _DECODE_LANES
-        blocks = ceil_div(self._quad.count, teams).high
-        wanted = power_of_two_above(ceil_div(_BUSY_WORKGROUPS, self._batch.count.high * row_tiles))
-        splits = 1 if blocks <= _MOST_UNSPLIT_BLOCKS else min(blocks, wanted, _MOST_SPLITS)
+        # With a lane for every other texel of depth, the queries stay within the floor's shared memory.
+        lanes = max(width, int(ceil_div(depth, 2)), _FEWEST_LANES)
+        teams = _REGISTER_THREADS // lanes
+        threads = teams * lanes
+        targets = [target for target in self._context.targets if target in _REGISTER_TARGETS]
+        heights = {target: 4 if target.registers >= _FOUR_ROW_REGISTERS else 3 for target in targets}
+        for rows in dict.fromkeys(heights.values()):
+            shader = self._tiled_shader("registers", threads)
+            shader.define(LANES=lanes, ROWS_EACH=rows)
+            shared = 16 * (rows * teams * depth + (rows + 1) * threads) + 16
+            dispatch = Dispatch(shader, self._tiles(rows * teams), threads, shared_bytes=shared, flops=self._flops)
+            suits = tuple(target for target in targets if heights[target] == rows)
+            yield Alternative("attention_registers", [dispatch], suits, configuration=f"{rows}rows_{lanes}lanes")
 
-        shader = self._shader("decode", _THREADS, stores=splits == 1)
-        shader.define(LANES=_DECODE_LANES, TILE_ROWS=rows, SPLITS=splits)
+    def decode(self) -> Iterator[Alternative]:
+        queries = self._loops.query.extent
+        guard = queries <= _MOST_DECODE_QUERIES
+        if guard == 0 or max(int(self._depth.count), int(self._width.count)) > _MOST_HEAD_TEXELS:
+            return
+        problem = DecodeProblem(
+            batches=self._batch.count.high,
+            # Where the count of queries varies, the call that matters has one.
+            rows=product(extents(self._loops.group)).high * (queries.static or 1),
+            quads=self._quad.count.high,
+            depth=int(self._depth.count),
+            width=int(self._width.count),
+        )
+        suited: dict[DecodeTile, tuple[Target, ...]] = {}
+        for target in self._context.targets:
+            tile = problem.tile(target)
+            suited[tile] = (*suited.get(tile, ()), target)
+        for tile, targets in suited.items():
+            dispatches = self._decode_dispatches(problem, tile)
+            yield Alternative("attention_decode", dispatches, targets, guard=guard, configuration=str(tile))
+
+    def _decode_dispatches(self, problem: DecodeProblem, tile: DecodeTile) -> list[Dispatch]:
+        queries, splits = self._loops.query.extent, tile.splits
+        shader = self._shader("decode", tile.threads, stores=splits == 1)
+        shader.define(LANES=tile.lanes, TILE_ROWS=tile.rows, SPLITS=splits, ROOMY=tile.is_roomy)
         shader.iterations //= splits
         most_queries = min(queries.high, _MOST_DECODE_QUERIES)
-        shared, flops = rows * (16 * _THREADS + 8 * teams), self._flops * most_queries // queries.high
-        dispatches = [Dispatch(shader, self._tiles(rows) * splits, _THREADS, shared_bytes=shared, flops=flops)]
+        flops = self._flops * most_queries // queries.high
+        workgroups = self._tiles(tile.rows) * splits
+        dispatches = [Dispatch(shader, workgroups, tile.threads, shared_bytes=problem.shared_bytes(tile), flops=flops)]
         if splits > 1:
-            element = new_axis(4 * self._batch.count.high * heads * most_queries * splits * (width + 1))
+            rows = problem.batches * product(extents(self._loops.group)).high * most_queries
+            element = new_axis(4 * rows * splits * (problem.width + 1))
             partials, texel = self._context.scratch([element.extent]), Counter.of([element], 4)
             value = Store.result([element], torch.float32)
             texel_store_hook(shader, "store_partial", partials, indices([element]), 0, value, "vec4", texel=texel)
             combine = self._shader("combine", _ROW_THREADS, loads=False)
             combine.define(SPLITS=splits)
             load_hook(combine, "load_partial", Load(partials, indices([element])), texel=texel)
-            dispatches.append(Dispatch(combine, ceil_div(self._tiles(1) * width, _ROW_THREADS), _ROW_THREADS))
-        yield Alternative("attention_decode", dispatches, guard=guard)
+            dispatches.append(Dispatch(combine, ceil_div(self._tiles(1) * problem.width, _ROW_THREADS), _ROW_THREADS))
+        return dispatches
