@@ -38,13 +38,15 @@ function(add_objects name)
   target_compile_options(${name} PRIVATE -fno-exceptions -fno-rtti)
   # Most of each file's time goes to the same headers. Tools that read compile commands need the files apart.
   if(NOT CMAKE_EXPORT_COMPILE_COMMANDS)
-    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 19)
+    set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 21)
   endif()
 endfunction()
 
 add_objects(
   executorch_vulkan_objects
   backend.cpp
+  core/background_jobs.cpp
+  core/cache_folder.cpp
   core/device_info.cpp
   core/error.cpp
   core/fit.cpp

@@ -88,6 +88,8 @@ const std::vector<OptionField>& option_fields() {
       {"device", "the device's index, or part of its name", &Options::device, nullptr, nullptr},
       {"loader", "path of the Vulkan loader library", &Options::loader, nullptr, nullptr},
       {"cache_dir", "folder for compiled pipelines", &Options::cache_dir, nullptr, nullptr},
+      {"cache_limit_mb", "most space for compiled pipelines", nullptr, &Options::cache_limit_mb, nullptr},
+      {"no_cache", "neither read nor write compiled pipelines", nullptr, nullptr, &Options::no_cache},
       {"tuning_file", "a file written by the tuner", &Options::tuning_file, nullptr, nullptr},
       {"state_scope", "methods loaded with the same scope share state", &Options::state_scope, nullptr, nullptr},
       {"prefer", "alternatives to try first, as NAME or NAME/CONFIGURATION, comma-separated", &Options::prefer, nullptr,

@@ -24,6 +24,8 @@ struct Options {
   uint32_t timeout_ms = 0;
   uint32_t submission_mflops = 0;
   uint32_t memory_limit_mb = 0;
+  uint32_t cache_limit_mb = 0;
+  bool no_cache = false;
   bool profile = false;
   bool check_saturation = false;
   bool validate = false;

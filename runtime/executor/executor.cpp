@@ -3,7 +3,6 @@
 #include <executorch/runtime/platform/platform.h>
 
 #include "core/work.h"
-#include "executor/preparation.h"
 
 namespace executorch_vulkan {
 namespace {
@@ -29,15 +28,9 @@ Error Executor::load(const void* data, size_t size, const NamedDataMap* map, con
   if (profiles_ && plan_.info.timestamp_period <= 0)
     warn("%s has no timestamps to profile with", plan_.info.name.c_str());
 
-  RETURN_IF_ERROR(plan_.select_and_compile(options));
   RETURN_IF_ERROR(setup_.create(*plan_.device, options.timeout_ms));
   RETURN_IF_ERROR(call_.create(*plan_.device, options.timeout_ms));
-  const auto prepare = [&](const Dispatches& dispatches) { return run_preparation(plan_, dispatches, setup_); };
-  RETURN_IF_ERROR(
-      plan_.resources.create(plan_.device, plan_.info, program, plan_.selection, map, origin, prepare, setup_));
-  plan_.pipelines.keep_only(plan_.selection.dispatches);
-  RETURN_IF_ERROR(
-      plan_.descriptors.create(plan_.device, program, plan_.selection.dispatches, plan_.pipelines, plan_.resources));
+  RETURN_IF_ERROR(plan_.load(options, map, origin, setup_));
   return transfers_.create(plan_.device, program.root(), *plan_.selection.plan, plan_.resources);
 }
 

@@ -1,27 +1,42 @@
 #include "executor/loaded_plan.h"
 
 #include "core/text.h"
+#include "executor/preparation.h"
 #include "gpu/pipeline_cache.h"
 
 namespace executorch_vulkan {
 
-Error LoadedPlan::select_and_compile(const Options& options) {
+Error LoadedPlan::load(const Options& options, const NamedDataMap* map, const Origin& origin, Commands& commands) {
   std::optional<ProgramTuning> tuning;
   if (!options.tuning_file.empty()) tuning = read_tuning(options.tuning_file, info, program->checksum());
   Preferences preferences{options.plan, split_text(options.prefer, ','), tuning ? &*tuning : nullptr,
                           std::vector<bool>(program->root().pipelines()->size()), options.check_saturation};
-  const PipelineCache cache(*device, options.cache_dir, program->checksum());
+  std::vector<bool>& failed = preferences.failed_pipelines;
+  const PipelineCache cache(*device, options, program->checksum());
+  const auto compile = [&](const Dispatches& dispatches, const Pipelines::Work& meanwhile) {
+    return pipelines.create(*device, info.limits, *program, dispatches, cache.handle(), failed, meanwhile);
+  };
+  const auto prepare = [&](const Dispatches& dispatches) { return run_preparation(*this, dispatches, commands); };
+  const auto create_resources = [&] {
+    resources = Resources();
+    return resources.create(device, info, *program, selection, map, origin, prepare, commands);
+  };
+
   std::vector<bool> known_failures;
   do {
-    known_failures = preferences.failed_pipelines;
+    known_failures = failed;
     RETURN_IF_ERROR(select_plan(*program, info, preferences, selection));
-    Dispatches dispatches = selection.dispatches;
-    for (const Preparation& preparation : selection.preparations) dispatches.push_back(preparation.dispatch);
-    RETURN_IF_ERROR(pipelines.create(*device, info.limits, *program, dispatches, cache.handle(), work_budget,
-                                     preferences.failed_pipelines));
-  } while (preferences.failed_pipelines != known_failures);
+    Dispatches preparing;
+    for (const Preparation& preparation : selection.preparations) preparing.push_back(preparation.dispatch);
+    Dispatches all = selection.dispatches;
+    all.insert(all.end(), preparing.begin(), preparing.end());
+    pipelines.expect(*program, all, work_budget);
+    RETURN_IF_ERROR(compile(preparing, [] { return Error::Ok; }));
+    if (failed == known_failures) RETURN_IF_ERROR(compile(selection.dispatches, create_resources));
+  } while (failed != known_failures);
   cache.save();
-  return Error::Ok;
+  pipelines.keep_only(selection.dispatches);
+  return descriptors.create(device, *program, selection.dispatches, pipelines, resources);
 }
 
 }  // namespace executorch_vulkan

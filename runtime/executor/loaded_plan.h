@@ -17,8 +17,9 @@ struct LoadedPlan {
   Resources resources;
   Descriptors descriptors;
 
-  // Chooses the plan and creates its pipelines, choosing again without any that the driver refuses.
-  [[nodiscard]] Error select_and_compile(const Options& options);
+  // Chooses the plan and uploads its weights while its pipelines compile, choosing again without any that the driver
+  // refuses. `map` must outlive this.
+  [[nodiscard]] Error load(const Options& options, const NamedDataMap* map, const Origin& origin, Commands& commands);
 };
 
 }  // namespace executorch_vulkan

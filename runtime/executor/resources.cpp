@@ -31,6 +31,7 @@ Error Resources::create(const std::shared_ptr<Device>& device, const DeviceInfo&
   device_ = device;
   plan_ = selection.plan;
   map_ = map;
+  weight_placement_ = info.unified_memory ? Placement::Weights : Placement::Device;
   buffers_.resize(plan_->buffers()->size());
   images_.resize(plan_->images()->size());
   const std::lock_guard lock(SharedResources::instance().mutex);
@@ -56,7 +57,7 @@ Error Resources::create(const std::shared_ptr<Device>& device, const DeviceInfo&
   }
   RETURN_IF_ERROR(add_buffers(scratch, Placement::Device, statistics.scratch_bytes));
   RETURN_IF_ERROR(add_buffers(mapped, Placement::Unified, statistics.scratch_bytes));
-  RETURN_IF_ERROR(add_buffers(constants, Placement::Device, statistics.constant_bytes));
+  RETURN_IF_ERROR(add_buffers(constants, weight_placement_, statistics.constant_bytes));
   RETURN_IF_ERROR(add_buffers(states, Placement::Device, statistics.state_bytes));
   RETURN_IF_ERROR(add_images(scratch_images, info.suballocates_images, statistics.scratch_bytes));
   RETURN_IF_ERROR(add_images(constant_images, info.suballocates_images, statistics.constant_bytes));
@@ -95,7 +96,7 @@ Error Resources::derive_batch(const Dispatches& dispatches, const std::set<Resou
     take_shared_constant(source);
     if (!holds(source)) (source.is_image ? images : buffers).push_back(source.index);
   }
-  RETURN_IF_ERROR(add_buffers(buffers, Placement::Device, statistics.staging_bytes));
+  RETURN_IF_ERROR(add_buffers(buffers, weight_placement_, statistics.staging_bytes));
   RETURN_IF_ERROR(add_images(images, suballocate, statistics.staging_bytes));
   RETURN_IF_ERROR(fill(buffers, images, commands));
   RETURN_IF_ERROR(prepare(dispatches));

@@ -55,6 +55,7 @@ class Resources {
   std::shared_ptr<Device> device_;
   const format::Plan* plan_ = nullptr;
   const NamedDataMap* map_ = nullptr;
+  Placement weight_placement_ = Placement::Device;
   std::vector<std::shared_ptr<Buffer>> buffers_;
   std::vector<std::shared_ptr<Image>> images_;
   std::vector<State> states_;

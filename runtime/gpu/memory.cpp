@@ -24,6 +24,8 @@ int score_memory_type(VkMemoryPropertyFlags flags, Placement placement) {
       return 2 * has(kLocal) + 1 - has(kVisible);
     case Placement::Unified:
       return 4 * has(kCached) + 2 * has(kLocal) + has(kCoherent);
+    case Placement::Weights:  // A GPU reads more slowly where it must look in the host's cache.
+      return 4 * has(kLocal) + 2 * (1 - has(kCached)) + has(kCoherent);
     case Placement::Upload:  // A discrete GPU's mappable memory is scarce.
       return 2 * has(kCoherent) + 1 - has(kLocal);
     case Placement::Uniform:
@@ -150,7 +152,7 @@ Error create_buffers(const std::shared_ptr<Device>& device, const std::vector<Vk
                      Counter& counter, std::vector<std::shared_ptr<Buffer>>& buffers) {
   auto info = make<VkBufferCreateInfo>(VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO);
   info.usage = VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
-  if (placement == Placement::Device || placement == Placement::Unified)
+  if (placement == Placement::Device || placement == Placement::Unified || placement == Placement::Weights)
     info.usage |= VK_BUFFER_USAGE_STORAGE_BUFFER_BIT;
   if (placement == Placement::Uniform) info.usage = VK_BUFFER_USAGE_UNIFORM_BUFFER_BIT;
   std::vector<Slice> slices(sizes.size());

@@ -12,6 +12,7 @@ namespace executorch_vulkan {
 enum class Placement : uint8_t {
   Device,
   Unified,   // the device's, mapped and cached by the host
+  Weights,   // the device's, mapped; the host only writes it, once
   Upload,    // the host writes, the device copies
   Uniform,   // the host writes, shaders read
   Readback,  // the host reads, which is slow unless it is cached

@@ -3,14 +3,15 @@
 
 #include <string>
 
+#include "core/options.h"
 #include "gpu/device.h"
 
 namespace executorch_vulkan {
 
 class PipelineCache {
  public:
-  // With an empty `folder` there is no cache, and handle() is null.
-  PipelineCache(Device& device, const std::string& folder, uint64_t program_checksum);
+  // If there is no cache folder, handle() is null. `options` must outlive this.
+  PipelineCache(Device& device, const Options& options, uint64_t program_checksum);
 
   VkPipelineCache handle() const { return cache_.get(); }
 
@@ -22,6 +23,8 @@ class PipelineCache {
   size_t size() const;
 
   Device& device_;
+  const Options& options_;
+  std::string folder_;
   std::string path_;
   uint64_t fingerprint_;
   size_t loaded_size_ = 0;

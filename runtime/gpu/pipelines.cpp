@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/background_jobs.h"
 #include "core/spirv.h"
 #include "core/statistics.h"
 #include "core/work.h"
@@ -80,7 +81,7 @@ VkComputePipelineCreateInfo describe(const Device& device, const format::Pipelin
   return info;
 }
 
-// A driver may give up on a batch at its first failure, be tripped by the cache, or refuse float controls.
+// A driver may be tripped by other threads or by the cache, or refuse float controls.
 // Leaves `handle` null if it refuses the pipeline without all three.
 Error retry_pipeline(Device& device, const format::Shader& shader, const Request& request,
                      VkComputePipelineCreateInfo info, VkPipeline& handle) {
@@ -154,26 +155,34 @@ void Pipelines::keep_only(const Dispatches& dispatches) {
   }
 }
 
-Error Pipelines::create(Device& device, const Limits& limits, const Program& program, const Dispatches& dispatches,
-                        VkPipelineCache cache, double work_budget, std::vector<bool>& failed) {
+void Pipelines::expect(const Program& program, const Dispatches& dispatches, double work_budget) {
   const auto& descriptions = *program.root().pipelines();
-  const auto& shaders = *program.root().shaders();
-  std::vector<double> heaviest(descriptions.size(), -1);
-  for (const format::Dispatch* dispatch : dispatches) {
-    heaviest[dispatch->pipeline()] = std::max(heaviest[dispatch->pipeline()], dispatch_work(*dispatch));
-  }
   pipelines_.resize(descriptions.size());
   keep_only(dispatches);
+  for (const format::Dispatch* dispatch : dispatches) {
+    Pipeline& pipeline = pipelines_[dispatch->pipeline()];
+    if (pipeline.handle || pipeline.can_split || dispatch_work(*dispatch) <= work_budget) continue;
+    const format::Shader& shader = *program.root().shaders()->Get(descriptions[dispatch->pipeline()]->shader());
+    // Each part of a split dispatch would see its own gl_NumWorkGroups.
+    pipeline.can_split = !scan_spirv(shader).reads_workgroup_count;
+  }
+}
+
+Error Pipelines::create(Device& device, const Limits& limits, const Program& program, const Dispatches& dispatches,
+                        VkPipelineCache cache, std::vector<bool>& failed, const Work& meanwhile) {
+  const auto& descriptions = *program.root().pipelines();
+  const auto& shaders = *program.root().shaders();
+  std::vector<bool> is_used(descriptions.size());
+  for (const format::Dispatch* dispatch : dispatches) is_used[dispatch->pipeline()] = true;
   std::vector<Request> requests;
   std::vector<VkSpecializationMapEntry> entries;
   for (uint32_t i = 0; i < descriptions.size(); ++i) {
-    if (heaviest[i] < 0 || pipelines_[i].handle) continue;
+    if (!is_used[i] || pipelines_[i].handle) continue;
     requests.emplace_back().index = i;
     for (auto id = static_cast<uint32_t>(entries.size()); id < descriptions[i]->specialization()->size(); ++id) {
       entries.push_back({id, id * 4, 4});
     }
   }
-  if (requests.empty()) return Error::Ok;
 
   std::vector<VkComputePipelineCreateInfo> infos;
   for (Request& request : requests) {
@@ -189,20 +198,25 @@ Error Pipelines::create(Device& device, const Limits& limits, const Program& pro
     RETURN_IF_ERROR(
         create_module(device, request.words, device.enabled(format::Feature::PreserveNanInf), request.module));
     RETURN_IF_ERROR(find_layout(device, description, pipeline));
-    // Each part of a split dispatch would see its own gl_NumWorkGroups.
-    pipeline.can_split = heaviest[request.index] > work_budget && !scan_spirv(shader).reads_workgroup_count;
     infos.push_back(describe(device, description, pipeline, entries.data(), request));
   }
 
   std::vector<VkPipeline> handles(infos.size(), VK_NULL_HANDLE);
-  device.vk.CreateComputePipelines(device.handle(), cache, static_cast<uint32_t>(infos.size()), infos.data(), nullptr,
-                                   handles.data());
+  const Error outcome = [&] {
+    const BackgroundJobs compiling(infos.size(), [&](size_t i) {
+      const VkResult result =
+          device.vk.CreateComputePipelines(device.handle(), cache, 1, &infos[i], nullptr, &handles[i]);
+      if (result != VK_SUCCESS) handles[i] = VK_NULL_HANDLE;
+    });
+    return meanwhile();
+  }();
   const auto adopt = [&](size_t i) {
     if (handles[i] == VK_NULL_HANDLE) return;
     pipelines_[requests[i].index].handle = Owned<VkPipeline>(device.handle(), handles[i], device.vk.DestroyPipeline);
     ++statistics.pipelines_created;
   };
-  for (size_t i = 0; i < requests.size(); ++i) adopt(i);  // first, so that a retry's error leaks none
+  for (size_t i = 0; i < requests.size(); ++i) adopt(i);  // first, so that an error leaks none
+  RETURN_IF_ERROR(outcome);
   for (size_t i = 0; i < requests.size(); ++i) {
     if (handles[i] != VK_NULL_HANDLE) continue;
     const uint32_t index = requests[i].index;

@@ -1,6 +1,7 @@
 // A program's compute pipelines and their layouts.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -26,10 +27,15 @@ VkDescriptorType descriptor_type(format::Descriptor descriptor);
 
 class Pipelines {
  public:
-  // Creates, in one batch, what `dispatches` use and is missing, and drops the rest. A pipeline that the
-  // driver refuses is marked in `failed`, and is not an error. Those with a dispatch above `work_budget` can be split.
+  using Work = std::function<Error()>;
+
+  // Drops what `dispatches` do not use. Pipelines with a dispatch above `work_budget` will be made fit to be split.
+  void expect(const Program& program, const Dispatches& dispatches, double work_budget);
+
+  // Creates what these expected dispatches lack, on several threads, while this one runs `meanwhile`.
+  // A pipeline that the driver refuses is marked in `failed`, and is not an error.
   [[nodiscard]] Error create(Device& device, const Limits& limits, const Program& program, const Dispatches& dispatches,
-                             VkPipelineCache cache, double work_budget, std::vector<bool>& failed);
+                             VkPipelineCache cache, std::vector<bool>& failed, const Work& meanwhile);
 
   void keep_only(const Dispatches& dispatches);
 

@@ -12,6 +12,13 @@ namespace {
 constexpr VkDeviceSize kChunkBytes = 8U << 20;
 constexpr VkDeviceSize kLargestTexel = 16;
 
+Error write_in_place(const Buffer& buffer, const uint8_t* data, size_t size) {
+  std::memcpy(buffer.mapped(), data, size);
+  std::memset(buffer.mapped() + size, 0, buffer.size - size);
+  statistics.uploaded_bytes += static_cast<int64_t>(size);
+  return buffer.flush(0, buffer.size);
+}
+
 }  // namespace
 
 Uploader::Uploader(std::shared_ptr<Device> device, Commands& commands, uint64_t total_bytes)
@@ -21,12 +28,11 @@ Uploader::Uploader(std::shared_ptr<Device> device, Commands& commands, uint64_t 
 
 Error Uploader::make_room(VkDeviceSize bytes) {
   if (used_ + bytes > capacity_) RETURN_IF_ERROR(finish());
-  if (is_recording_) return Error::Ok;
-  if (staging_ == nullptr && capacity_ > 0)
-    RETURN_IF_ERROR(create_host_buffer(device_, capacity_, Placement::Upload, staging_));
-  RETURN_IF_ERROR(commands_.begin());
-  commands_.keep(staging_);
+  if (!is_recording_) RETURN_IF_ERROR(commands_.begin());
   is_recording_ = true;
+  if (bytes == 0 || used_ != 0) return Error::Ok;
+  if (staging_ == nullptr) RETURN_IF_ERROR(create_host_buffer(device_, capacity_, Placement::Upload, staging_));
+  commands_.keep(staging_);
   return Error::Ok;
 }
 
@@ -40,6 +46,7 @@ VkDeviceSize Uploader::stage(const uint8_t* data, size_t size) {
 }
 
 Error Uploader::fill_buffer(const Buffer& buffer, const uint8_t* data, size_t size) {
+  if (buffer.mapped() != nullptr && size != 0) return write_in_place(buffer, data, size);
   for (size_t done = 0; done < size;) {
     RETURN_IF_ERROR(make_room(kLargestTexel));
     const size_t bytes = std::min<VkDeviceSize>(size - done, capacity_ - used_);

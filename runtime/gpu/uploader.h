@@ -1,4 +1,5 @@
 // Fills buffers and images through one small staging buffer, so that host memory and each submission stay bounded.
+// A buffer that the host can reach is written in place.
 #pragma once
 
 #include "gpu/commands.h"

@@ -1,5 +1,8 @@
 """Pipeline caches, tuning files and ETDumps."""
 
+import os
+import sys
+
 import pytest
 import torch
 from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
@@ -52,6 +55,41 @@ def test_an_unwritable_cache_folder_only_warns(tmp_path, capfd):
     (tmp_path / "file").touch()
     assert not loads_from_cache(programs.doubler(), tmp_path / "file" / "cache")
     assert "cannot write the pipeline cache" in capfd.readouterr().err
+
+
+def test_the_cache_is_in_the_platforms_folder_unless_it_is_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert not loads_from_cache(programs.doubler(), None, no_cache=True)
+    assert list(tmp_path.rglob("*.pipelines")) == []
+    assert not loads_from_cache(programs.doubler(), None)
+    [file] = tmp_path.rglob("*.pipelines")
+    caches = "Library/Caches" if sys.platform == "darwin" else ".cache"
+    assert file.parent == tmp_path / caches / "executorch-vulkan" / "pipelines"
+    assert loads_from_cache(programs.doubler(), None)
+    assert not loads_from_cache(programs.doubler(), None, no_cache=True)
+
+
+def test_a_home_that_cannot_be_written_is_no_cause_for_a_warning(tmp_path, monkeypatch, capfd):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HOME", str(tmp_path / "file"))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert not loads_from_cache(programs.doubler(), None)
+    assert "pipeline cache" not in capfd.readouterr().err
+
+
+def test_the_cache_keeps_what_was_used_last_within_its_limit(tmp_path):
+    loads_from_cache(programs.doubler(), tmp_path)
+    [used_again] = tmp_path.iterdir()
+    os.utime(used_again, (1, 1))
+    for name, time in (("notes.txt", 2), ("old.pipelines", 3), ("new.pipelines", 4)):
+        (tmp_path / name).write_bytes(bytes(850 << 10))
+        os.utime(tmp_path / name, (time, time))
+    assert loads_from_cache(programs.doubler(), tmp_path)
+    loads_from_cache(programs.doubler(64), tmp_path, cache_limit_mb=1)
+    [latest] = {file.name for file in tmp_path.iterdir()} - {"notes.txt", "new.pipelines", used_again.name}
+    assert latest != "old.pipelines"
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 def with_another_device(data):
