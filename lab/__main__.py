@@ -25,6 +25,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--method", help="default: forward, or the only one")
     parser.add_argument("--target", help="take this target's kernels, not those that the GPU gets")
     parser.add_argument("--prefer", metavar="NAMES", help="take these alternatives wherever the GPU can run them")
+    parser.add_argument("--smallest", action="store_true", help="count at the least sizes, such as one token")
     parser.add_argument("--json", action="store_true", help="print a list, with an entry for each model and GPU")
     parser.add_argument(
         "--keep",
@@ -46,7 +47,7 @@ def _run(options: argparse.Namespace) -> None:
         try:
             method = read_method(model, options.method)
             with runtime.configured(target=options.target, prefer=options.prefer):
-                work = {gpu: program.inference(method, driver.device(gpu)) for gpu in options.gpus}
+                work = {gpu: program.inference(method, driver.device(gpu), smallest=options.smallest) for gpu in options.gpus}
         except (UsageError, ValueError, RuntimeError) as error:
             raise LabError(str(error)) from error
         for gpu, dispatches in work.items():

@@ -110,7 +110,9 @@ void describe_device(VkPhysicalDevice gpu, std::ostream&& json) {
   field("Storage16", storage16.storageBuffer16BitAccess);
   field("SubgroupArithmetic", vulkan11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_ARITHMETIC_BIT);
   field("SubgroupShuffle", vulkan11.subgroupSupportedOperations & VK_SUBGROUP_FEATURE_SHUFFLE_BIT);
-  field("IntegerDot", dot.integerDotProduct4x8BitPackedSignedAccelerated);
+  field("IntegerDot", dot.integerDotProduct4x8BitPackedSignedAccelerated ||
+                          (vulkan12.driverID == VK_DRIVER_ID_MESA_TURNIP &&
+                           dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated));
   field("CooperativeMatrix", !shapes.empty());
   field("PreserveNanInf", vulkan12.shaderSignedZeroInfNanPreserveFloat32);
   json << "}";

@@ -1,4 +1,4 @@
-"""The dispatches that a GPU would be given for one inference of a .pte file, at its largest sizes."""
+"""The dispatches that a GPU would be given for one inference of a .pte file, at its largest or smallest sizes."""
 
 from __future__ import annotations
 
@@ -30,23 +30,23 @@ _SIZE_OPERATIONS: dict[str, Callable[[int, int], int]] = {
 }
 
 
-def inference(method: Method, device: runtime.Device) -> list[Dispatch]:
+def inference(method: Method, device: runtime.Device, *, smallest: bool = False) -> list[Dispatch]:
     """In order. Those that prepare constants while loading are left out."""
     called = [method.delegates[call] for call in method.calls if isinstance(call, int)]
     partitions = [delegate for delegate in called if delegate.backend == runtime.BACKEND_ID]
     if not partitions:
         raise LabError(f"nothing in the method {method.name} runs on Vulkan")
-    return [dispatch for delegate in partitions for dispatch in Partition(delegate, device).chosen()]
+    return [dispatch for delegate in partitions for dispatch in Partition(delegate, device, smallest=smallest).chosen()]
 
 
 class Partition:
     """One delegate's program on one device. The runtime's own planner says which alternatives it gets."""
 
-    def __init__(self, delegate: Delegate, device: runtime.Device) -> None:
+    def __init__(self, delegate: Delegate, device: runtime.Device, *, smallest: bool = False) -> None:
         self._program = delegate.program
         self._device = device
         self._selection = runtime.preview(delegate.data, device)
-        self._slots = _largest_sizes(self._program, device.cores)
+        self._slots = _sizes(self._program, device.cores, smallest=smallest)
         self._pipelines: dict[int, Pipeline] = {}
 
     def given(self) -> Iterator[tuple[Json, list[Json]]]:
@@ -111,14 +111,16 @@ class Partition:
         return self._pipelines[index]
 
 
-def _largest_sizes(program: Json, cores: int) -> list[int]:
-    """The size program's slots, with every tensor at its upper bounds and every integer input at its least."""
+def _sizes(program: Json, cores: int, *, smallest: bool) -> list[int]:
+    """The size program's slots, with every integer input at its least."""
     checks = {check["slot"]: check for check in reversed(program["checks"])}
     slots: list[int] = []
     for slot, instruction in enumerate(program["sizes"]):
         name, a, b = instruction["op"], instruction["a"], instruction["b"]
         if name in _SIZE_OPERATIONS:
             slots.append(_SIZE_OPERATIONS[name](slots[a], slots[b]))
+        elif name == "InputSize" and smallest:
+            slots.append(max(checks[slot]["minimum"], 1) if slot in checks else 1)
         elif name == "InputSize":
             slots.append(program["inputs"][a]["upper_bounds"][b])
         elif name in ("InputInt", "InputElement"):

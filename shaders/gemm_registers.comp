@@ -14,6 +14,11 @@
 //   vec4 load_last_a(int batch, int row, int tap)    if LAST_LANES: the texel after the DEPTH whole ones
 //   FACTORS[BLOCK] load_last_b(int batch, int tap, int strip)
 //   void store_out(int batch, int row, int column, vec4 result)
+//
+// With BITS, the weights are quantized, each chunk has one scale, and these stand in place of load_b:
+//
+//   ivec4[TILE_COLUMNS] load_words(PlaceB place, int word)
+//   vec4[TILE_COLUMNS] load_scales(PlaceB place, int word), and load_zeros alike
 
 #include "common.glsl"
 
@@ -21,6 +26,9 @@
 #define TEAMS (THREADS / SLICES)
 
 #include "hooks.glsl"
+#if BITS
+#include "packed.glsl"
+#endif
 
 #define EACH_ROW [[unroll]] for (int i = 0; i < TILE_ROWS; ++i)
 #define EACH_COLUMN [[unroll]] for (int j = 0; j < TILE_COLUMNS; ++j)
@@ -65,7 +73,37 @@ int row_of(Tile tile, int i) {
 }
 
 #if HAS_WHOLE_TEXELS
-#if HALF
+#if BITS
+// Each weight is unpacked once for all the rows. The chunk adds up in fp16, and takes its scale as it joins the sums.
+void add_chunk(PlaceA place_a[TILE_ROWS], PlaceB place_b, int first, int end) {
+  const float range = float(1 << BITS);
+  int first_word = first >> (WORD_TEXELS - 1);
+  vec4 zeros[TILE_COLUMNS] = load_zeros(place_b, first_word);
+  f16vec4 chunk[TILE_ROWS][TILE_COLUMNS];
+  EACH_ROW EACH_COLUMN chunk[i][j] = f16vec4(0.0);
+  [[dont_unroll]] for (int word = first_word; word < end >> (WORD_TEXELS - 1); ++word) {
+    ivec4 words[TILE_COLUMNS] = load_words(place_b, word);
+    [[unroll]] for (int texel = 0; texel < WORD_TEXELS; ++texel) {
+      f16vec4 a[TILE_ROWS];
+      EACH_ROW a[i] = load_a(place_a[i], word * WORD_TEXELS + texel);
+      [[unroll]] for (int k = 0; k < 4; ++k) {
+        EACH_COLUMN {
+          f16vec4 b = f16vec4(field_fractions(words[j], 4 * texel + k));
+#if HAS_ZERO_B
+          b -= f16vec4(zeros[j] / range);
+#endif
+          EACH_ROW chunk[i][j] = fma(f16vec4(a[i][k]), b, chunk[i][j]);
+        }
+      }
+    }
+  }
+  vec4 scales[TILE_COLUMNS] = load_scales(place_b, first_word);
+  EACH_ROW EACH_COLUMN {
+    vec4 widened = vec4(mix(f16vec4(0.0), chunk[i][j], bvec4(is_inside(place_a[i]))));
+    sums[i][j] = fma(widened, scales[j] * range, sums[i][j]);
+  }
+}
+#elif HALF
 // A chunk of a few dozen products adds up in fp16, and then joins the sums in fp32.
 void add_chunk(PlaceA place_a[TILE_ROWS], PlaceB place_b, int first, int end) {
   f16vec4 chunk[TILE_ROWS][TILE_COLUMNS];
@@ -84,7 +122,9 @@ void add_chunk(PlaceA place_a[TILE_ROWS], PlaceB place_b, int first, int end) {
     sums[i][j] = ONE_CHUNK != 0 ? widened : sums[i][j] + widened;
   }
 }
+#endif
 
+#if HALF
 void add_tap(PlaceA place_a[TILE_ROWS], PlaceB place_b, int first, int end) {
 #if ONE_CHUNK
   add_chunk(place_a, place_b, first, end);

@@ -6,13 +6,8 @@
 #endif
 
 // Reduces rows in one or more stages, then stores each row's outputs. TEAM invocations share a row.
-// A partial result is WORDS words whose meaning only the hooks know.
+// The hooks are those of kernels/stages.py, and
 //
-//   int step_count(int stage)
-//   uint[WORDS] start(int stage)
-//   uint[WORDS] load_step(int stage, int row, int step)
-//   uint[WORDS] merge(int stage, uint[WORDS] a, uint[WORDS] b)
-//   void publish(int stage, uint[WORDS] total)       makes it visible to later stages and store_out
 //   void store_out(int row, int column)
 
 #include "common.glsl"

@@ -90,13 +90,13 @@ uint encode_bool(bvec4 x) {
   return encode_int8(ivec4(x));
 }
 
-// A signed field within a word's low 16 bits, as a float. The bits become the last digits of 2^23, which is then taken
-// away. That moves work off the integer units, which run at half rate on NVIDIA's GPUs and limit 4-bit decoding.
-float field_to_float(int word, int first, int bits) {
+// A signed field within a word's low 16 bits, as a float, times a power of two. The bits become the last digits of
+// 2^23, which is then taken away. That moves work off the integer units, which run at half rate on NVIDIA's GPUs.
+float field_to_float(int word, int first, int bits, float unit) {
   int signs = 0xffff / ((1 << bits) - 1) << (bits - 1);
   int digits = (word & 0xffff) ^ (0x4b000000 | signs);
   float biased = intBitsToFloat(digits & (0x7f800000 | ((1 << bits) - 1) << first));
-  return fma(biased, 1.0 / float(1 << first), -float((1 << (23 - first)) + (1 << (bits - 1))));
+  return fma(biased, unit / float(1 << first), -unit * float((1 << (23 - first)) + (1 << (bits - 1))));
 }
 
 uvec2[4] decode_int64(uvec4 first, uvec4 second) {

@@ -4,7 +4,8 @@
 // Scatters in place. Steps that may hit the same element run in order in one invocation, which
 // needs no float atomics and gives the same bits every time.
 //
-//   void update(int point, int step)
+//   void update0(int point, int step)
+//   void update1(int point, int step)    if there are two PIECES: another tensor's, in one step
 
 #include "common.glsl"
 #include "hooks.glsl"
@@ -15,7 +16,12 @@ void main() {
   int point = INVOCATION_INDEX;
   if (point < POINTS) {
     for (int step = 0; step < STEPS; ++step) {
-      update(point, step);
+      update0(point, step);
     }
   }
+#if PIECES > 1
+  if (point >= POINTS && point < ALL_POINTS) {
+    update1(point - POINTS, 0);
+  }
+#endif
 }

@@ -24,12 +24,14 @@ from .passes.blocks import choose_blocks, fuse_blocks
 from .passes.cleanup import remove_result_copies
 from .passes.fusion import fuse
 from .passes.in_place import update_in_place
+from .passes.lone_rows import fuse_lone_rows
 from .passes.positions import compute_positions
 from .passes.precision import keep_unsafe_in_fp32
 from .passes.quantized import read_quantized_activations
 from .passes.representations import assign_representations
 from .passes.schedule import schedule
 from .passes.splits import group_splits
+from .passes.updates import merge_updates
 from .passes.verify import verify
 from .rewrites import rewrite
 from .samples import partition_samples
@@ -130,7 +132,11 @@ def assemble(graph: Graph, options: Options) -> PreprocessResult:
     assembler, handles = Assembler(graph, options), {}
     for name, planned, context in _plans(graph, options):
         layouts = context.layouts
+        if options.fuse:
+            _run(fuse_lone_rows, planned)
         owners = _run(update_in_place, planned, layouts)
+        if options.fuse:
+            _run(merge_updates, planned, owners)
         _run(group_splits, planned, layouts, owners)
         waves = _run(schedule, planned, layouts, owners)
         assembler.add_plan(name, context.storage, context.targets, planned, waves, layouts, owners)

@@ -353,6 +353,16 @@ def dequantized(value: Expr) -> tuple[Expr, Expr, Expr] | None:
     return without_casts(integer), zero, scale
 
 
+def is_byte(value: Expr) -> bool:
+    """Whether the value is sure to be a whole number that a signed or unsigned byte holds."""
+    value = without_casts(value)
+    if isinstance(value, Const):
+        return value.value in range(-128, 256)
+    if isinstance(value, Load):
+        return value.tensor.dtype in (torch.int8, torch.uint8)
+    return isinstance(value, Op) and value.name in ("wrap_int8", "wrap_uint8")
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -97,9 +97,11 @@ class PlanSelector {
     std::vector<Candidate>& candidates = selection_.steps.emplace_back();
     std::string obstacle = "has no alternative for some sizes";
     bool is_covered = false;
+    std::vector<int32_t> served;  // the guards under which a call cannot get past the candidates so far
     for (const auto& [index, replaced_guard] : order_alternatives(step)) {
       const format::Alternative& alternative = *plan_.steps()->Get(step)->alternatives()->Get(index);
       if (never_holds(alternative.guard()) || never_holds(replaced_guard)) continue;
+      if (std::find(served.begin(), served.end(), alternative.guard()) != served.end()) continue;
       std::string found = alternative_obstacle(program_, plan_, alternative, device_, preferences_.failed_pipelines);
       if (!found.empty()) {
         obstacle = std::move(found);
@@ -108,6 +110,7 @@ class PlanSelector {
       candidates.push_back({&alternative, index, static_cast<uint32_t>(selection_.dispatches.size()), replaced_guard});
       for (const format::Dispatch* dispatch : preparation_of(alternative)) prepare(*dispatch);
       for (const format::Dispatch* dispatch : *alternative.dispatches()) use(*dispatch);
+      if (!may_fail(replaced_guard) && grids_always_fit(alternative)) served.push_back(alternative.guard());
       if (may_fail(alternative.guard()) || may_fail(replaced_guard)) continue;
       // A grid's bound can be loose, so one that may be too long keeps later alternatives but is no obstacle.
       if (grids_always_fit(alternative)) return "";

@@ -262,7 +262,7 @@ class Emitter:
         ]
 
     def _quantized_fields(self, value: Op, runs: tuple[Run, ...]) -> list[str] | None:
-        """A packed weight's integers as floats, if each lane's place in a half word is known."""
+        """A packed weight's integers as floats. Lanes whose fields lie in one half word share a shift."""
         parts = dequantized(value)
         if parts is None or not (isinstance(field := parts[0], Op) and field.name == "signed_bits"):
             return None
@@ -270,13 +270,14 @@ class Emitter:
         # A driver may subtract the zero point first, and then only a whole one survives.
         is_whole = parts[1] is ZERO or without_casts(parts[1]).kind is INT
         places = _spread([first.index], runs, ()) if isinstance(first, FromIndex) and is_whole else []
-        if not places or any((place % 16).static is None for (place,) in places):
+        if not places or not isinstance(bits, Const):
             return None
         results = []
         for text, (place,) in zip(self.values(word, *runs), places, strict=True):
-            half = place - place % 16
-            shifted = self.let("int", f"{text} >> {self.index(half) if half.static is None else half}")
-            results.append(self.let("float", f"field_to_float({shifted}, {place % 16}, {self.scalar(bits)})"))
+            position = place.low % 16 // int(bits.value) * int(bits.value) if place.low >= 0 else 0
+            shift = place - position
+            shifted = self.let("int", f"{text} >> {self.index(shift) if shift.static is None else shift}")
+            results.append(self.let("float", f"field_to_float({shifted}, {position}, {bits.value}, 1.0)"))
         return results
 
     def _load(self, load: Load, runs: tuple[Run, ...]) -> list[str]:

@@ -9,14 +9,15 @@ from ..ir import Call, Map, Node, Update
 from .attention import attention_alternatives
 from .base import Alternative
 from .block import Block, block_alternatives
-from .contraction import contraction_alternatives
+from .contraction import contraction_alternatives, lone_row_alternatives
 from .depthwise import depthwise_alternatives
 from .elementwise import map_alternatives
+from .lone_row import LoneRow
 from .movement import Split, split_alternatives
 from .reduce import reduce_alternatives
 from .scan import scan_alternatives
 from .sort import sort_alternatives
-from .update import update_alternatives
+from .update import Updates, merged_update_alternatives, update_alternatives
 
 CALL_KERNELS: dict[str, Callable[[Call, Context], list[Alternative]]] = {
     "attention": attention_alternatives,
@@ -33,6 +34,10 @@ def alternatives(node: Node, context: Context) -> list[Alternative]:
         return reduce_alternatives(node, context) or map_alternatives(node, context)
     if isinstance(node, Block):
         return block_alternatives(node, context)
+    if isinstance(node, LoneRow):
+        return lone_row_alternatives(node, context)
+    if isinstance(node, Updates):
+        return merged_update_alternatives(node, context)
     if isinstance(node, Split):
         return split_alternatives(node, context)
     if isinstance(node, Update):

@@ -9,25 +9,47 @@ from ..ir import Call
 from ..targets import FLOOR
 from .base import Alternative
 from .integer_product import integer_alternatives
+from .lone_row import LoneRow, row_alternatives, unpacks_weights
 from .product import MOST_VECTOR_ROWS, Product
 from .register_product import RegisterProduct
 from .selection import cheapest
 from .staged_product import few_rows_alternatives, staged_families, with_matrix_twins
 from .stem import stem_families
 from .vector_product import vector_alternatives
+from .widened_product import widened_families
 from .winograd import winograd_families
 
 
 def contraction_alternatives(node: Call, context: Context) -> list[Alternative]:
     product = Product(node, context)
-    few_rows = vector_alternatives(product)
+    rows = product.row.count
+    unpacks = rows.low <= 1 and unpacks_weights(product)
+    one_row = [replace(choice, guard=rows <= 1) for choice in row_alternatives(product)] if unpacks else []
+    return [*one_row, *_several_rows(product, with_one=not unpacks)]
+
+
+def lone_row_alternatives(node: LoneRow, context: Context) -> list[Alternative]:
+    """With one row the operand is not in memory, so all that would read it there are guarded, and come first."""
+    one_row = row_alternatives(Product(node.fused, context))
+    if node.apart is None:
+        return one_row
+    product = Product(node.apart, context)
+    has_several = product.row.count > 1
+    several = [replace(choice, guard=choice.guard & has_several) for choice in _several_rows(product, with_one=False)]
+    return [*several, *one_row]
+
+
+def _several_rows(product: Product, *, with_one: bool) -> list[Alternative]:
+    context = product.context
+    few_rows = vector_alternatives(product, with_one=with_one)
     if product.row.count.high <= MOST_VECTOR_ROWS:
         return [*few_rows, *cheapest([RegisterProduct(product)], replace(context, targets=(FLOOR,)))]
     families = [
         *staged_families(product),
         RegisterProduct(product),
+        *widened_families(product),
         *stem_families(product),
         *winograd_families(product),
     ]
-    tiled = [*few_rows_alternatives(product), *integer_alternatives(node, context), *cheapest(families, context)]
+    tiled = [*few_rows_alternatives(product), *integer_alternatives(product), *cheapest(families, context)]
     return [*few_rows, *with_matrix_twins(tiled)]

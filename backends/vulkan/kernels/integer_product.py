@@ -2,35 +2,93 @@
 
 from __future__ import annotations
 
-import math
+from dataclasses import dataclass
 
 import torch
 
 from ..access import is_uniform, vector_dimension
 from ..codegen.emitter import ZERO
 from ..codegen.glslang import knows_extension
-from ..codegen.shader import Context, Shader
-from ..expr import INT, Choose, Const, Expr, Load, Op, cast, constant, dequantized, dtype_name, without_casts
-from ..index import Axis, Index, Quotient, as_index, ceil_div, new_axis
-from ..ir import Call
+from ..codegen.shader import Shader
+from ..expr import (
+    FLOAT,
+    INT,
+    Const,
+    Expr,
+    Fold,
+    Load,
+    Lookup,
+    Op,
+    apply,
+    constant,
+    dequantized,
+    dtype_name,
+    without_casts,
+)
+from ..index import Index, Symbol, ceil_div, extents, indices, new_axis
+from ..layout import Layout
 from ..targets import ADRENO_6XX, ADRENO_7XX, MALI, Target
 from ..term import substitute
-from .base import (
-    Alternative,
-    Counter,
-    Dispatch,
-    axes_by_name,
-    bind,
-    first_element,
-    load_hook,
-    store_hook,
-)
+from .base import Alternative, Counter, Dispatch, axes_by_name, bind, first_element, load_hook
+from .factors import apart_from_padding
+from .packed_weights import PackedWeights
+from .product import Product
 
 _THREADS = 64
 _TILES = ((4, 2), (3, 1), (2, 1))  # rows, and texels of columns
 # Like the float kernel with a tile of registers, it leaves a large GPU idle; there a tuning file may choose it.
 _PHONES = (ADRENO_6XX, ADRENO_7XX, MALI)
 _LONGEST_GROUP = 1 << 15  # a longer sum of bytes times bytes could overflow
+
+
+@dataclass(frozen=True)
+class _Bytes:
+    """Activations that are whole texels of bytes, less a zero point for each row."""
+
+    load: Load
+    zero: Expr
+    inside: Index  # elsewhere is padding
+
+
+def integer_alternatives(product: Product) -> list[Alternative]:
+    """Nothing, unless the activations are whole texels of bytes and the weights are packed along the depth."""
+    weights, activations = product.packed_weights, _bytes(product)
+    if weights is None or activations is None or weights.group > _LONGEST_GROUP or not _is_fixed(product):
+        return []
+    if not knows_extension("GL_EXT_integer_dot_product"):
+        return []
+    phones = [target for target in product.context.targets if target in _PHONES]
+    chosen = {target: _tile(target, weights, has_window=bool(product.loops.window)) for target in phones}
+    return [
+        Alternative(
+            "gemm_integer",
+            [_dispatch(product, activations, weights, *tile)],
+            suits=tuple(target for target in phones if chosen[target] == tile),
+            features=("IntegerDot",),
+            configuration=f"{tile[0]}x{4 * tile[1]}",
+        )
+        for tile in dict.fromkeys(chosen.values() or _TILES[:1])
+    ]
+
+
+def _bytes(product: Product) -> _Bytes | None:
+    inside, value = apart_from_padding(product.a)
+    parts, loops = dequantized(value), product.loops
+    if parts is None or not isinstance(parts[0], Load):
+        return None
+    load, zero, scale = parts[0], parts[1], parts[2]
+    layout = product.context.layouts[load.tensor]
+    is_usable = (
+        layout.dtype.itemsize == 1
+        and layout.is_aligned(load.tensor.shape)
+        and layout.packed is not None
+        and vector_dimension(load.index, loops.depth) == layout.packed
+        and is_uniform([inside], loops.depth)
+        and scale is constant(1, scale.kind)
+        and _is_of(zero, layout.dtype)
+        and zero.axes <= {*loops.batch, *loops.rows}
+    )
+    return _Bytes(load, zero, inside) if is_usable else None
 
 
 def _is_of(zero: Expr, dtype: torch.dtype) -> bool:
@@ -42,104 +100,66 @@ def _is_of(zero: Expr, dtype: torch.dtype) -> bool:
     return is_wrapped or (isinstance(zero, Load) and zero.tensor.dtype is dtype)
 
 
-def _group_texels(depth: Axis, *parameters: Expr) -> int | None:
-    """The texels of depth in which the weights' scale and zero point stay the same."""
-    divisors = [
-        atom.right.static or 1 for part in parameters for atom in part.walk(Quotient) if atom.left == depth.index
-    ]
-    texels = math.gcd(*divisors) // 4 if divisors else ceil_div(depth.extent, 4).high
-    if not 0 < 4 * texels <= _LONGEST_GROUP:
-        return None
-    inside = new_axis(4 * texels)
-    point = {depth: new_axis(ceil_div(depth.extent, 4 * texels)).index * 4 * texels + inside.index}
-    return None if any(inside in substitute(part, point).axes for part in parameters) else texels
+def _is_fixed(product: Product) -> bool:
+    """Whether the weights are the same in every call, so that they can be summed at load."""
+    weight, loops = product.b, product.loops
+    has_static_axes = all(axis.extent.static is not None for axis in (*weight.axes, *loops.window, loops.depth))
+    is_constant = all(load.tensor.is_constant for load in weight.walk(Load))
+    return has_static_axes and is_constant and not weight.contains(Symbol) and not weight.contains(Lookup)
 
 
-def integer_alternatives(node: Call, context: Context) -> list[Alternative]:
-    """Nothing, unless the activations are whole texels of bytes and the weights are packed along the depth."""
-    loops, a, inside = node.attributes, node.operands["a"].value, as_index(1)
-    while isinstance(a, Choose) and a.otherwise is ZERO:
-        inside, a = inside & a.condition, a.then
-    left, right = dequantized(a), dequantized(node.operands["b"].value)
-    if left is None or right is None:
-        return []
-    (load, zero_a, scale_a), (field, zero_b, scale_b) = left, right
-    if not (isinstance(load, Load) and isinstance(field, Op) and field.name == "signed_bits"):
-        return []
-    (word, first_bit, width), layout, depth = field.args, context.layouts[load.tensor], loops.depth
-    bits = int(width.value) if isinstance(width, Const) else 0
-    has_bytes = (
-        layout.dtype.itemsize == 1
-        and layout.is_aligned(load.tensor.shape)
-        and layout.packed is not None
-        and vector_dimension(load.index, depth) == layout.packed
-        and is_uniform([inside], depth)
-        and scale_a is constant(1, scale_a.kind)
-        and _is_of(zero_a, layout.dtype)
-        and zero_a.axes <= {*loops.batch, *loops.rows}
-    )
-    has_words = (
-        bits in (4, 8)
-        and first_bit is cast(depth.index % (32 // bits) * bits, INT)
-        and isinstance(word, Load)
-        and is_uniform(word.index, depth)
-    )
-    group = _group_texels(depth, zero_b, scale_b) if has_bytes and has_words else None
-    if group is None or not knows_extension("GL_EXT_integer_dot_product"):
-        return []
-
-    def dispatch(rows: int, columns: int) -> Dispatch:
-        shader = Shader("gemm_integer.comp", context, node.origin)
-        batch, row, tap = Counter.of(loops.batch), Counter.of(loops.rows), Counter.of(loops.window)
-        texel, column = Counter.of([new_axis(ceil_div(depth.extent, 4))]), Counter.of([loops.column], 4)
-        start = {depth: texel.over[0].index * 4}
-        _bytes_hook(shader, substitute(load, start), substitute(inside, start), texel, batch=batch, row=row, tap=tap)
-        _words_hook(shader, substitute(word, start), texel, batch=batch, tap=tap, column=column)
-        with shader.hook("int load_zero_a(int batch, int row)", batch=batch.axis, row=row.axis) as hook:
-            hook.line(f"return int({hook.scalar(bind(zero_a, batch, row)[0])});")
-        for name, value in (("load_zero_b", zero_b), ("load_scale_b", scale_b)):
-            load_hook(shader, name, substitute(value, start), None, batch=batch, tap=tap, depth=texel, column=column)
-        store_hook(shader, node, batch=batch, row=row, column=column)
-        shader.define(THREADS=_THREADS, TILE_ROWS=rows, TILE_COLUMNS=columns, BITS=bits)
-        shader.define(UNSIGNED=layout.dtype is torch.uint8, HAS_ZERO_B=zero_b is not ZERO)
-        shader.define(HAS_TAIL=depth.extent % 4 != 0)
-        shader.sizes(BATCHES=batch.count, ROWS=row.count, COLUMNS=column.count, TAPS=tap.count)
-        shader.sizes(LENGTH=depth.extent, GROUP=group)
-        shader.iterations = 3 * (tap.count * texel.count).high
-        tiles = batch.count * ceil_div(row.count, rows) * ceil_div(column.count, columns)
-        flops = 8 * node.output.numel * (tap.count * texel.count).high
-        return Dispatch(shader, ceil_div(tiles, _THREADS), _THREADS, flops=flops)
-
-    phones = [target for target in context.targets if target in _PHONES]
-    chosen = {target: _tile(target, has_window=bool(loops.window), has_zero_b=zero_b is not ZERO) for target in phones}
-    return [
-        Alternative(
-            "gemm_integer",
-            [dispatch(*tile)],
-            suits=tuple(target for target in phones if chosen[target] == tile),
-            features=("IntegerDot",),
-            configuration=f"{tile[0]}x{4 * tile[1]}",
-        )
-        for tile in dict.fromkeys(chosen.values() or _TILES[:1])
-    ]
-
-
-def _tile(target: Target, *, has_window: bool, has_zero_b: bool) -> tuple[int, int]:
+def _tile(target: Target, weights: PackedWeights, *, has_window: bool) -> tuple[int, int]:
     """The largest that the target's registers hold, by counts that follow what Mali's compiler reports."""
 
     def registers(rows: int, columns: int) -> int:
         sums = 8 * rows * columns  # in floats, and in integers for the current group
-        row_state = 4 + 2 * has_zero_b + 2 * has_window
+        row_state = 4 + 2 * weights.has_zero + 2 * has_window
         return sums + 8 * columns + rows * row_state + 10
 
     return next((tile for tile in _TILES if registers(*tile) <= target.registers), _TILES[-1])
 
 
-def _bytes_hook(shader: Shader, load: Load, inside: Index, depth: Counter, **outer: Counter) -> None:
+def _dispatch(product: Product, activations: _Bytes, weights: PackedWeights, rows: int, columns: int) -> Dispatch:
+    shader, depth = product.shader("gemm_integer.comp"), product.loops.depth
+    batch, row, column, tap = product.batch, product.row, product.column, Counter.of(product.loops.window)
+    _bytes_hook(shader, activations, Counter.of([depth], 4), batch=batch, row=row, tap=tap)
+    with shader.hook("int load_zero_a(int batch, int row)", batch=batch.axis, row=row.axis) as hook:
+        hook.line(f"return int({hook.scalar(bind(activations.zero, batch, row)[0])});")
+    _weight_hooks(shader, product, weights, tap)
+    if activations.zero is not ZERO or activations.load.tensor.dtype is torch.uint8:
+        load_hook(shader, "load_column_sum", _column_sums(product, weights), None, batch=batch, column=column)
+    else:
+        shader.declare("#define load_column_sum(batch, column) vec4(0.0)")
+    product.store_hook(shader)
+    shader.define(THREADS=_THREADS, TILE_ROWS=rows, TILE_COLUMNS=columns, BITS=weights.bits)
+    shader.define(UNSIGNED=activations.load.tensor.dtype is torch.uint8, HAS_ZERO_B=weights.has_zero)
+    shader.define(HAS_TAIL=depth.extent % weights.fields != 0)
+    shader.sizes(LENGTH=depth.extent, GROUP=weights.group // weights.fields)
+    shader.optional_size("TAPS", tap.count, used=tap.count != 1)
+    tiles = batch.count * ceil_div(row.count, rows) * ceil_div(column.count, columns)
+    return Dispatch(shader, ceil_div(tiles, _THREADS), _THREADS, flops=product.flops)
+
+
+def _column_sums(product: Product, weights: PackedWeights) -> Expr:
+    """Of the scaled fields, over the window and the depth."""
+    loops = product.loops
+    assert isinstance(product.b, Op)
+    total = Fold("sum", (*loops.window, loops.depth), apply("dequantize", product.b.args[0], 0, weights.scale))
+    axes = (*(axis for axis in loops.batch if axis in product.b.axes), loops.column)
+
+    def element(*index: Index) -> Expr:
+        return substitute(total, dict(zip(axes, index, strict=True)))
+
+    layout = Layout("buffer", tuple(range(len(axes))), FLOAT)
+    return Load(product.context.derive(extents(axes), layout, element), indices(axes))
+
+
+def _bytes_hook(shader: Shader, activations: _Bytes, depth: Counter, **outer: Counter) -> None:
     """A texel's four bytes as they are stored."""
+    load = activations.load
     layout, accessor = shader.context.layouts[load.tensor], shader.accessor(load.tensor)
     place, _ = layout.locate(load.tensor.shape, load.index)
-    condition, *texel = first_element((inside, *place), depth, *outer.values())
+    condition, *texel = first_element((activations.inside, *place), depth, *outer.values())
     with (
         shader.scope("PlaceA", "locate_a", **axes_by_name(outer)) as scope,
         shader.hook("uint load_a(PlaceA outer, int depth, uint padding)", scope, depth=depth.axis) as hook,
@@ -154,10 +174,16 @@ def _bytes_hook(shader: Shader, load: Load, inside: Index, depth: Counter, **out
             hook.line(f"return mix(padding, {word}, {is_inside});")
 
 
-def _words_hook(shader: Shader, word: Expr, depth: Counter, **outer: Counter) -> None:
-    bound, runs = bind(word, depth, *outer.values())
-    with (
-        shader.scope("PlaceB", "locate_b", **axes_by_name(outer)) as scope,
-        shader.hook("ivec4 load_b(PlaceB outer, int depth)", scope, depth=depth.axis) as hook,
-    ):
-        hook.line(f"return {hook.quad(INT, hook.values(bound, *runs))};")
+def _weight_hooks(shader: Shader, product: Product, weights: PackedWeights, tap: Counter) -> None:
+    depth, outer = product.loops.depth, {"batch": product.batch, "tap": tap, "column": product.column}
+    word = new_axis(ceil_div(depth.extent, weights.fields))
+    hooks = (
+        ("ivec4 load_words", INT, weights.word),
+        ("vec4 load_zero_b", FLOAT, weights.zero),
+        ("vec4 load_scale_b", FLOAT, weights.scale),
+    )
+    with shader.scope("PlaceB", "locate_b", **axes_by_name(outer)) as scope:
+        for head, kind, value in hooks:
+            bound, runs = bind(substitute(value, {depth: word.index * weights.fields}), *outer.values())
+            with shader.hook(f"{head}(PlaceB outer, int word)", scope, word=word) as hook:
+                hook.line(f"return {hook.quad(kind, hook.values(bound, *runs))};")

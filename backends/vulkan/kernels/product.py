@@ -10,12 +10,13 @@ import torch
 from ..access import stored_dimension
 from ..codegen.emitter import ZERO, Emitter, Run
 from ..codegen.shader import Context, Shader
-from ..expr import FLOAT, Expr, Load
+from ..expr import FLOAT, Expr, Load, constant, dequantized, is_byte
 from ..index import Axis, Index, minimum, product
 from ..ir import Call
 from ..term import substitute
 from .base import Counter, axes_by_name, bind, fits_float16, signature, store_hook
 from .blocked_weights import is_float_constant
+from .packed_weights import PackedWeights
 
 MOST_VECTOR_ROWS = 8
 MOST_HALF_PRODUCTS = 64  # so many add up in fp16 before they join a sum in fp32
@@ -97,6 +98,16 @@ class Product:
     def has_constant_weights(self) -> bool:
         loops = self.loops
         return is_float_constant(self.b, (*loops.batch, *loops.window, loops.depth, loops.column))
+
+    @cached_property
+    def packed_weights(self) -> PackedWeights | None:
+        return PackedWeights.of(self.b, self.loops.depth)
+
+    @property
+    def has_byte_activations(self) -> bool:
+        """Whether `a` is bytes less a zero point, which fp16 holds exactly."""
+        parts = dequantized(self.a)
+        return parts is not None and parts[2] is constant(1, FLOAT) and all(map(is_byte, parts[:2]))
 
     @property
     def is_small(self) -> bool:

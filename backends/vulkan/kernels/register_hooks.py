@@ -10,6 +10,8 @@ from typing import TypeVar
 import torch
 
 from ..codegen.emitter import ZERO, Emitter, Run
+from ..codegen.primitives import QUAD_TYPES
+from ..codegen.scope import Scope
 from ..codegen.shader import Shader
 from ..expr import FLOAT, Expr, Slot, choose
 from ..index import Index, as_index, ceil_div, flatten, minimum, new_axis, unflatten
@@ -32,6 +34,7 @@ class RegisterTile:
     half: bool
     uniform: bool  # a workgroup's tiles have the same columns, so that a device may load their weights once
     blocked: bool
+    packed: bool = False  # the shader unpacks quantized weights itself
 
     @property
     def teams(self) -> int:
@@ -45,6 +48,7 @@ class RegisterTile:
 
     def __str__(self) -> str:
         traits = {f"split{self.slices}": self.slices > 1, "uniform": self.uniform, "blocked": self.blocked}
+        traits["packed"] = self.packed
         return "_".join([f"{self.rows}x{4 * self.columns}", f"by{self.threads}", *filter(traits.get, traits)])
 
 
@@ -63,7 +67,17 @@ class RegisterCode:
         return math.ceil(depth / math.ceil(depth / self._most_chunk_texels)) if depth else 1
 
     def is_one_chunk(self, tile: RegisterTile) -> bool:
-        return tile.half and self.tap.count == 1 and self._whole.extent.high <= self._most_chunk_texels * tile.slices
+        is_short = self._whole.extent.high <= self._most_chunk_texels * tile.slices
+        return tile.half and not tile.packed and self.tap.count == 1 and is_short
+
+    @cached_property
+    def packed_chunk_texels(self) -> int | None:
+        """Whole words that share a scale, if the shader can unpack the weights."""
+        weights, depth = self._product.packed_weights, self._loops.depth.extent
+        if weights is None or not weights.has_whole_zero or depth % weights.fields != 0:
+            return None
+        lengths = range(self._product.half_products, 0, -weights.fields)
+        return next(length for length in lengths if weights.group % length == 0 or weights.group >= depth.high) // 4
 
     def sums_in_half(self, tile: RegisterTile) -> bool:
         """Whether an invocation's sums are exact in fp16."""
@@ -122,18 +136,38 @@ class RegisterCode:
             has_room = self.is_one_chunk(tile)  # with no sums in fp32
             return self._blocked_weights(tile).read_block(hook, stream, step_text, hook.outer if has_room else None)
         weight, _ = bind(product.b, product.batch, self.tap)
-        # A column past the end repeats the last.
-        columns = [minimum(strip * tile.columns + j, product.column.count - 1) for j in range(tile.columns)]
+        columns = self._columns(tile, strip)
         texels = []
         for depth in (step * 4 + lane for lane in range(4)):
             value = choose(depth < loops.depth.extent, substitute(weight, {loops.depth: depth}), 0)
             texels += [factors(hook, value, loops.column, column * 4) for column in columns]
         return texels
 
+    def _columns(self, tile: RegisterTile, strip: Index) -> list[Index]:
+        """One past the end repeats the last."""
+        return [minimum(strip * tile.columns + j, self._product.column.count - 1) for j in range(tile.columns)]
+
+    def _packed_hooks(self, shader: Shader, place: Scope, columns: list[Index]) -> None:
+        product, weights = self._product, self._product.packed_weights
+        assert weights is not None
+        shader.define(BITS=weights.bits, HAS_ZERO_B=weights.has_zero)
+        word = new_axis(self._loops.depth.extent // weights.fields)
+        for name, value in (("words", weights.word), ("zeros", weights.zero), ("scales", weights.scale)):
+            at_word = substitute(value, {self._loops.depth: word.index * weights.fields})
+            bound, _ = bind(at_word, product.batch, self.tap)
+            array = f"{QUAD_TYPES[value.kind]}[TILE_COLUMNS]"
+            with shader.hook(f"{array} load_{name}(PlaceB outer, int word)", place, word=word) as hook:
+                runs = (Run(self._loops.column, column * 4) for column in columns)
+                texels = [hook.quad(value.kind, hook.values(bound, run)) for run in runs]
+                hook.line(f"return {array}({', '.join(texels)});")
+
     def _weight_hooks(self, shader: Shader, tile: RegisterTile) -> None:
         strip, whole = new_axis(self._strips(tile.columns)), self._whole
         arguments = {"batch": self._product.batch.axis, "tap": self.tap.axis, "strip": strip}
-        if whole.extent != 0:
+        if tile.packed:
+            with shader.scope("PlaceB", "locate_b", **arguments) as place:
+                self._packed_hooks(shader, place, self._columns(tile, strip.index))
+        elif whole.extent != 0:
             with (
                 shader.scope("PlaceB", "locate_b", **arguments) as place,
                 shader.hook("FACTORS[BLOCK] load_b(PlaceB outer, int depth)", place, depth=whole) as hook,
@@ -206,10 +240,14 @@ class RegisterCode:
         shader.define(LAST_LANES=last_lanes.high, WHOLE_STRIPS=product.column.count % tile.columns == 0)
         shader.define(SUMS_IN_HALF=self.sums_in_half(tile))
         slice_depth = ceil_div(whole, tile.slices)
+        chunk = self.chunk_texels(slice_depth.high)
+        if tile.packed and self.packed_chunk_texels:
+            chunk = self.packed_chunk_texels
+            slice_depth = ceil_div(slice_depth, chunk) * chunk
         shader.sizes(DEPTH=whole)
         shader.optional_size("SLICE_DEPTH", slice_depth, used=tile.slices > 1)
         has_chunks = tile.half and not self.is_one_chunk(tile)
-        shader.optional_size("CHUNK", self.chunk_texels(slice_depth.high), used=has_chunks)
+        shader.optional_size("CHUNK", chunk, used=has_chunks)
         shader.optional_size("TAPS", self.tap.count, used=self.tap.count != 1)
         shader.optional_size("LAST_TAPS", self.tap.count * (last_lanes > 0), used=last_lanes != 0)
         self._define_grid(shader, tile)

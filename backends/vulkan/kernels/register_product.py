@@ -18,6 +18,7 @@ from .selection import Family
 
 # Rows, and texels of columns.
 _TILES = ((1, 1), (2, 1), (1, 2), (4, 1), (2, 2), (3, 2), (4, 2), (6, 2), (7, 2), (4, 3), (8, 2), (4, 4), (7, 4))
+_PACKED_TILES = ((4, 1), (6, 1), (8, 1), (12, 1), (8, 2))  # tall, since the rows share the unpacking
 _SLICES = (1, 2, 4, 8, 16)
 _FEWEST_SLICE_TEXELS = 4
 _FEWEST_TEAMS = 4
@@ -29,6 +30,7 @@ _LOOP = 4
 _PROLOGUE = 30
 _LOCATE_ROW = 20
 _STORE_TEXEL = 50
+_UNPACK_TEXEL = 11
 _GENERAL_TEXEL = 12  # more than a stored texel, for an operand with branches or arithmetic
 
 
@@ -58,6 +60,9 @@ class RegisterProduct(Family[RegisterTile]):
         # The guarded kernels for few rows read the weights as they are, and two copies would double the memory.
         wants_blocks = self._must_block or not (is_plain or self._product.has_vector_kernel)
         judge = FLOOR if self._is_small else target
+        if half and not self._is_small and self._code.packed_chunk_texels:
+            yield from self._packed_configurations(target)
+            return
         tiles = self._tiles()
         widths = {columns for _, columns in tiles} if wants_blocks else ()
         blockable = {columns for columns in widths if self._code.can_block(columns, half=half)}
@@ -68,6 +73,13 @@ class RegisterProduct(Family[RegisterTile]):
                 yield tile
                 if self._is_small:
                     return  # one tile for all sizes, so that such layers share a pipeline
+
+    def _packed_configurations(self, target: Target) -> Iterator[RegisterTile]:
+        shapes = dict.fromkeys((min(rows, self._rows), min(columns, self._columns)) for rows, columns in _PACKED_TILES)
+        for (rows, columns), slices in itertools.product(shapes, _SLICES):
+            tile = RegisterTile(rows, columns, slices, target.workgroup, True, False, False, packed=True)
+            if self._is_legal(tile, target):
+                yield tile
 
     def _tiles(self) -> list[tuple[int, int]]:
         is_large = self._product.flops >= _FEWEST_LARGE_TILE_FLOPS
@@ -89,6 +101,8 @@ class RegisterProduct(Family[RegisterTile]):
         sums = (0 if self._code.is_one_chunk(tile) else 4 * texels) + (2 * texels if tile.half else 0)
         a_words = words if self._a_words == words else 4 + words
         b_words = words if tile.blocked or self._b_words == words else 4 + words
+        if tile.packed:
+            return sums + tile.rows * (a_words + 1 + (self._taps > 1)) + 10 * tile.columns + 8
         places = tile.rows * max(2 if self._taps > 1 else 1, self._a_loads) + (0 if tile.blocked else 2 * tile.columns)
         # In fp32 a compiler loads half of a block at a time.
         weights = (4 if tile.half else 2) * tile.columns * b_words
@@ -109,13 +123,19 @@ class RegisterProduct(Family[RegisterTile]):
         load_b = estimate.load_instructions(target, uniform=tile.uniform and tile.teams >= target.subgroup)
         if tile.blocked and tile.half and product.context.storage == "buffer":
             load_b /= 2
-        if not tile.blocked and self._b_words != words:
+        if tile.packed:
+            load_b = _UNPACK_TEXEL + load_b / 8
+        elif not tile.blocked and self._b_words != words:
             load_b += _GENERAL_TEXEL
         multiply = 16 * texels * estimate.multiply_add_instructions(target, half=tile.half)
         step = multiply + tile.rows * load_a + 4 * tile.columns * load_b + _LOOP
         steps = math.ceil(self._depth / tile.slices)
+        chunk = self._code.chunk_texels(steps)
+        if tile.packed and self._code.packed_chunk_texels:
+            chunk = self._code.packed_chunk_texels
+            steps = min(math.ceil(steps / chunk) * chunk, self._depth)
         widens = tile.half and not self._code.is_one_chunk(tile)
-        chunks = math.ceil(steps / self._code.chunk_texels(steps)) if widens else 0
+        chunks = math.ceil(steps / chunk) if widens else 0
         tap = steps * step + chunks * 12 * texels + tile.rows * _LOCATE_ROW
         store: float = math.ceil(texels / tile.slices) * _STORE_TEXEL
         if tile.slices > 1:

@@ -2,20 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
 from ..access import is_uniform, vector_dimension
 from ..codegen.primitives import QUAD_TYPES, SCALAR_TYPES
 from ..codegen.shader import Context, Shader
 from ..expr import Slot
-from ..index import Axis, ceil_div
-from ..ir import Update
+from ..index import Axis, ceil_div, total
+from ..ir import Node, Origin, Tensor, Update
 from ..layout import Layout
-from ..term import replace
+from ..term import Term, replace
 from .base import Alternative, Counter, Dispatch, bind, first_element
 from .movement import THREADS
 
 # Estimates, for the budget of a submission.
 _BUSY_INVOCATIONS = 4096
 _FLOPS_PER_STEP = 16  # a load of the index, and a dependent load and store
+
+
+@dataclass(frozen=True, eq=False)
+class Updates(Node):
+    """Two independent updates with no serial axis, such as those of a layer's keys and values."""
+
+    pieces: tuple[Update, Update]
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return tuple(piece.output for piece in self.pieces)
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return tuple(term for piece in self.pieces for term in piece.terms)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(tensor for piece in self.pieces for tensor in piece.inputs))
 
 
 def _texel_axis(node: Update, layout: Layout) -> Axis | None:
@@ -27,7 +50,30 @@ def _texel_axis(node: Update, layout: Layout) -> Axis | None:
 
 
 def update_alternatives(node: Update, context: Context) -> list[Alternative]:
-    shader, layout, kind = Shader("update.comp", context, node.origin), context.layouts[node.output], node.value.kind
+    return [Alternative("update", [_dispatch([node], node.origin, context)])]
+
+
+def merged_update_alternatives(node: Updates, context: Context) -> list[Alternative]:
+    """One dispatch may need more bindings than the device has."""
+    apart = [_dispatch([piece], piece.origin, context) for piece in node.pieces]
+    return [Alternative("update_pair", [_dispatch(node.pieces, node.origin, context)]), Alternative("update", apart)]
+
+
+def _dispatch(pieces: Sequence[Update], origin: Origin, context: Context) -> Dispatch:
+    shader = Shader("update.comp", context, origin)
+    (point, step), *others = [_update_hook(shader, f"update{number}", piece) for number, piece in enumerate(pieces)]
+    points = total([point.count, *(other.count for other, _ in others)])
+    shader.define(THREADS=THREADS, PIECES=len(pieces))
+    shader.sizes(POINTS=point.count, STEPS=step.count, **({"ALL_POINTS": points} if others else {}))
+    shader.iterations = 2 * step.count.high  # a store of part of a word is a loop too
+    # Steps run one after another, so they take as long with few points as with enough to fill the GPU.
+    width = max(points.high, _BUSY_INVOCATIONS) if pieces[0].serial else points.high
+    return Dispatch(shader, ceil_div(points, THREADS), THREADS, flops=width * step.count.high * _FLOPS_PER_STEP)
+
+
+def _update_hook(shader: Shader, name: str, node: Update) -> tuple[Counter, Counter]:
+    """Returns the counters of its points and steps."""
+    layout, kind = shader.context.layouts[node.output], node.value.kind
     packed = _texel_axis(node, layout)
     point = Counter.of(sorted(node.parallel, key=lambda axis: axis is packed), 1 if packed is None else 4)
     step = Counter.of(node.serial)
@@ -36,7 +82,7 @@ def update_alternatives(node: Update, context: Context) -> list[Alternative]:
     if packed is not None:
         value = replace(value, {previous: Slot("previous", kind, (packed.index % 4,))}.get)
 
-    with shader.hook("void update(int point, int step)", point=point.axis, step=step.axis) as hook:
+    with shader.hook(f"void {name}(int point, int step)", point=point.axis, step=step.axis) as hook:
         if condition != 1:
             hook.line(f"if (!({hook.condition(condition)})) return;")
         accessor, ((texel,), lane) = shader.accessor(node.output), layout.locate(node.output.shape, tuple(index))
@@ -56,10 +102,4 @@ def update_alternatives(node: Update, context: Context) -> list[Alternative]:
                 hook.store_element(node.output, tuple(index), values[0])
             else:
                 hook.store_texel(node.output, (texel,), values)
-    shader.define(THREADS=THREADS)
-    shader.sizes(POINTS=point.count, STEPS=step.count)
-    shader.iterations = 2 * step.count.high  # a store of part of a word is a loop too
-    # Steps run one after another, so they take as long with few points as with enough to fill the GPU.
-    width = max(point.count.high, _BUSY_INVOCATIONS) if node.serial else point.count.high
-    work = width * step.count.high * _FLOPS_PER_STEP
-    return [Alternative("update", [Dispatch(shader, ceil_div(point.count, THREADS), THREADS, flops=work)])]
+    return point, step

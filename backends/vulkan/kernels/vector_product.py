@@ -17,11 +17,11 @@ _FEWEST_FOR_LONG_RUNS = 2048  # of depth; such a matrix is bound by bandwidth, w
 _FIXED_REGISTERS = 24  # for sums and addresses; a run adds a texel for each row and one of weights
 
 
-def vector_alternatives(product: Product) -> list[Alternative]:
+def vector_alternatives(product: Product, *, with_one: bool) -> list[Alternative]:
     """Each is guarded by the number of rows."""
     rows, targets = product.row.count, product.context.targets
     found = []
-    if rows.low <= 1:
+    if rows.low <= 1 and with_one:
         if _is_long_and_narrow(product):
             desktops = [target for target in targets if target in DESKTOPS]
             found += _for_targets(product, "gemv_wide", desktops, rows=1, guard=rows <= 1, threads=_WIDE_THREADS)
@@ -66,7 +66,7 @@ def _dispatch(product: Product, rows: int, run: int, threads: int) -> Dispatch:
     shader = product.shader("gemv.comp")
     step = Counter.of(product.depth.over, 4 * run)
     is_texel_by_texel = rows > run
-    b, scale = (product.b, None) if is_texel_by_texel else _apart_from_scale(product.b, step)
+    b, scale = (product.b, None) if is_texel_by_texel else apart_from_scale(product.b, step)
     if scale is not None:
         load_hook(shader, "load_scale", scale, batch=product.batch, step=Counter.of([step.axis]), column=product.column)
     texels_hook(shader, "load_a", product.a, run, batch=product.batch, row=product.row, step=step)
@@ -83,7 +83,7 @@ def _dispatch(product: Product, rows: int, run: int, threads: int) -> Dispatch:
     return Dispatch(shader, workgroups, threads, shared_bytes=16 * rows * threads, flops=flops)
 
 
-def _apart_from_scale(weight: Expr, step: Counter) -> tuple[Expr, Expr | None]:
+def apart_from_scale(weight: Expr, step: Counter) -> tuple[Expr, Expr | None]:
     """A quantized weight without its scale, and that scale, if it is the same throughout a step."""
     if not isinstance(weight, Op) or dequantized(weight) is None:
         return weight, None

@@ -20,9 +20,8 @@ from torch.nn.functional import pad
 from ..expr import FLOAT, INT, Expr, Load, apply, cast, constant
 from ..index import Index, Shape, as_index, flatten
 from ..ir import Tensor
+from ..kernels.packed_weights import WORD_BITS, first_bit
 from .values import Constant, Value
-
-_WORD_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -83,12 +82,14 @@ class _Format:
 
 
 def _words(fields: int, bits: int) -> int:
-    return -(-fields * bits // _WORD_BITS)
+    return -(-fields * bits // WORD_BITS)
 
 
 def _pack(values: torch.Tensor, bits: int) -> torch.Tensor:
-    """The last dimension as whole words, lowest bits first."""
-    values = pad(values, (0, -values.shape[-1] % (_WORD_BITS // bits)))
+    """The last dimension as whole words, in the order of `first_bit`."""
+    values = pad(values, (0, -values.shape[-1] % (WORD_BITS // bits)))
+    if bits == 4:
+        values = values.unflatten(-1, (-1, 2, 4)).transpose(-1, -2).flatten(-3)
     values = values.contiguous().view(-1).view(torch.uint8).view(*values.shape[:-1], -1)
     if bits < 8:
         per_byte = 8 // bits
@@ -186,9 +187,9 @@ class Packed(Constant):
         form, (scales, zeros, _) = self._format, self._starts
 
         def field(start: Index | int, position: Index, bits: int) -> Expr:
-            per_word = _WORD_BITS // bits
+            per_word = WORD_BITS // bits
             word = Load(self.table, (position // per_word + start, index[self.channel]))
-            return word if per_word == 1 else apply("signed_bits", word, position % per_word * bits, bits)
+            return word if per_word == 1 else apply("signed_bits", word, first_bit(position, bits), bits)
 
         def parameter(start: int, dtype: torch.dtype) -> Expr:
             grid = [self._grid[dim] for dim in self._inner]

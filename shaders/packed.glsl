@@ -1,0 +1,29 @@
+// Unpacks words of quantized weights, each for one of four columns. A field has BITS bits, and is signed.
+// `first_bit` in kernels/packed_weights.py has the order.
+
+#define WORD_TEXELS (8 / BITS)
+
+// The field at one position of the depth, over 2^BITS: a product with it is no larger than the activation.
+vec4 field_fractions(ivec4 words, int position) {
+  int first = position % 4 * 8 + position / 4 * 4;
+  words >>= first & 16;
+  float unit = 1.0 / float(1 << BITS);
+  return vec4(field_to_float(words.x, first & 15, BITS, unit), field_to_float(words.y, first & 15, BITS, unit),
+              field_to_float(words.z, first & 15, BITS, unit), field_to_float(words.w, first & 15, BITS, unit));
+}
+
+#if USES_DOTS
+
+// What field_bytes() multiplies by.
+const float BYTE_FACTOR = float(1 << (8 - BITS));
+
+// The fields of one texel of the depth as four bytes. A nibble becomes the high half of one, which keeps its sign.
+ivec4 field_bytes(ivec4 words, int texel) {
+  return BITS == 4 ? (words << (4 - 4 * texel)) & int(0xf0f0f0f0u) : words;
+}
+
+ivec4 dots(int a, ivec4 b) {
+  return ivec4(dotPacked4x8EXT(a, b.x), dotPacked4x8EXT(a, b.y), dotPacked4x8EXT(a, b.z), dotPacked4x8EXT(a, b.w));
+}
+
+#endif
