@@ -25,9 +25,14 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--prompt", action="append", help="say this, and do not read the terminal; may be repeated")
     parser.add_argument("--max-tokens", type=int, default=256, help="of one answer")
     parser.add_argument("--temperature", type=float, default=0.0, help="0 is greedy")
+    parser.add_argument("--top-k", type=int, default=0, help="draw among so many of the likeliest tokens; 0 is all")
+    parser.add_argument("--top-p", type=float, default=1.0, help="draw among the likeliest that make up this share")
+    parser.add_argument("--seed", type=int, help="makes the answers repeatable")
     options = parser.parse_args()
     if options.context < 3 or min(options.group_size, options.max_tokens) < 1 or options.temperature < 0:
         parser.error("--context must be 3 or more, --group-size and --max-tokens positive, --temperature not negative")
+    if options.top_k < 0 or not 0 < options.top_p <= 1 or not 0 <= (options.seed or 0) < 2**63:
+        parser.error("--top-k must not be negative, --top-p must be above 0 and at most 1, --seed from 0 to 2^63 - 1")
     return options
 
 
@@ -61,7 +66,8 @@ def encode(tokenizer: Any, messages: list[dict[str, str]]) -> list[int]:
 def answer(generator: llm.Generator, tokenizer: Any, prompt: list[int], options: argparse.Namespace) -> str:
     tokens: list[int] = []
     shown, times = "", [time.perf_counter()]
-    for token in generator.generate(prompt, options.max_tokens, options.temperature):
+    sampling = {"top_k": options.top_k, "top_p": options.top_p, "seed": options.seed}
+    for token in generator.generate(prompt, options.max_tokens, options.temperature, **sampling):
         times.append(time.perf_counter())
         tokens.append(token)
         text = tokenizer.decode(tokens, skip_special_tokens=True)

@@ -47,7 +47,10 @@ def _run(options: argparse.Namespace) -> None:
         try:
             method = read_method(model, options.method)
             with runtime.configured(target=options.target, prefer=options.prefer):
-                work = {gpu: program.inference(method, driver.device(gpu), smallest=options.smallest) for gpu in options.gpus}
+                work = {
+                    gpu: program.inference(method, driver.device(gpu), smallest=options.smallest)
+                    for gpu in options.gpus
+                }
         except (UsageError, ValueError, RuntimeError) as error:
             raise LabError(str(error)) from error
         for gpu, dispatches in work.items():

@@ -35,6 +35,11 @@ constexpr Quirk kQuirks[] = {
      [](DeviceInfo& d) { d.features &= ~Feature::PreserveNanInf; }},
     {"turnip_full_subgroups_crash", [](const DeviceInfo& d) { return d.driver == Driver::Turnip; },
      [](DeviceInfo& d) { d.min_subgroup_size = d.max_subgroup_size = 0; }},
+    {"turnip_emulates_signed_dots",
+     [](const DeviceInfo& d) {
+       return d.driver == Driver::Turnip && d.target == Target::Adreno6xx && d.has(Feature::IntegerDot);
+     },
+     [](DeviceInfo& d) { d.features &= ~Feature::IntegerDot; }},
     {"powervr_subgroup_reductions", [](const DeviceInfo& d) { return d.vendor_id == vendor::kImagination; },
      [](DeviceInfo& d) { d.features &= ~(Feature::SubgroupArithmetic | Feature::SubgroupShuffle); }},
     {"moltenvk_amd_subgroups",

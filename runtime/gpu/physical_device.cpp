@@ -153,7 +153,10 @@ Error read_capabilities(const Instance& instance, PhysicalDevice& device) {
   if (features.storage16.storageBuffer16BitAccess) info.features |= Feature::Storage16;
   if (floats.shaderSignedZeroInfNanPreserveFloat32) info.features |= Feature::PreserveNanInf;
   // No such kernel suits a software driver by default, but the tests must be able to ask for them there.
-  const bool dot_is_useful = dot.integerDotProduct4x8BitPackedSignedAccelerated || info.type == DeviceType::Software;
+  // Turnip claims only the mixed form, though it has the signed one too from Adreno 7xx on.
+  const bool dot_is_useful =
+      dot.integerDotProduct4x8BitPackedSignedAccelerated || info.type == DeviceType::Software ||
+      (info.driver == Driver::Turnip && dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated);
   if (features.dot.shaderIntegerDotProduct && dot_is_useful) info.features |= Feature::IntegerDot;
 
   info.subgroup_size = subgroup.subgroupSize;

@@ -17,12 +17,14 @@ from .movement import Split, split_alternatives
 from .reduce import reduce_alternatives
 from .scan import scan_alternatives
 from .sort import sort_alternatives
+from .token_sampling import sampling_alternatives
 from .update import Updates, merged_update_alternatives, update_alternatives
 
 CALL_KERNELS: dict[str, Callable[[Call, Context], list[Alternative]]] = {
     "attention": attention_alternatives,
     "contraction": contraction_alternatives,
     "depthwise": depthwise_alternatives,
+    "sample": sampling_alternatives,
     "scan": scan_alternatives,
     "sort": sort_alternatives,
 }

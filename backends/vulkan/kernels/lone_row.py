@@ -11,7 +11,7 @@ from ..access import row_folds
 from ..codegen.emitter import ZERO, Emitter
 from ..codegen.glslang import knows_extension
 from ..codegen.shader import Shader
-from ..expr import Expr, dequantized
+from ..expr import Expr, Op, dequantized
 from ..index import Axis, ceil_div, new_axis
 from ..ir import Call, Node
 from ..targets import ADRENO_6XX, ADRENO_7XX, APPLE, DESKTOPS, SOFTWARE, Target
@@ -33,7 +33,8 @@ _LARGE_WORKGROUP_TARGETS = (ADRENO_6XX, ADRENO_7XX, *DESKTOPS)
 # Instructions, read off the lab's listings.
 _EACH_WEIGHT = {"floats": 3.6, "halves": 2.4, "dots": 1.1}
 _EACH_FLOAT_WEIGHT = 2
-_STAGE_TEXEL = 60
+_STAGE_TEXEL = 40
+_EACH_OPERATION = 8  # of the row's expression, for a texel
 _EXCHANGE = 150  # an invocation's share of adding up one total across the workgroup
 
 
@@ -82,6 +83,7 @@ class _StagedRow(Family[RowTile]):
         self._product = product
         self._row = Counter.of(row_axes(product.node))
         self._folds = row_folds(product.a, self._row.over)
+        self._texel_instructions = _STAGE_TEXEL + _EACH_OPERATION * sum(1 for _ in product.a.walk(Op))
 
     def _methods(self, target: Target) -> Iterator[Method]:
         yield "floats"
@@ -94,7 +96,7 @@ class _StagedRow(Family[RowTile]):
     def configurations(self, target: Target) -> Iterator[RowTile]:
         threads = 256 if target in _LARGE_WORKGROUP_TARGETS else 128
         # A software driver pays for each barrier in each SIMD lane's worth of invocations.
-        shapes = [(32, 8), (32, 32)] if target is SOFTWARE else [(threads, columns) for columns in (4, 8, 16, 32)]
+        shapes = [(32, 8), (32, 32)] if target is SOFTWARE else [(threads, columns) for columns in (4, 8, 16, 32, 64)]
         return (RowTile(*shape, method) for shape in shapes for method in self._methods(target))
 
     def cost(self, tile: RowTile, target: Target) -> float:
@@ -102,7 +104,7 @@ class _StagedRow(Family[RowTile]):
         depth, slices = 4 * product.depth.count.high, tile.threads // tile.columns
         each = _EACH_WEIGHT[tile.method] if dequantized(product.b) else _EACH_FLOAT_WEIGHT
         multiply = math.ceil(depth / _STEP / slices) * 4 * _STEP * each
-        stage = math.ceil(depth / 4 / tile.threads) * _STAGE_TEXEL + _EXCHANGE
+        stage = math.ceil(depth / 4 / tile.threads) * self._texel_instructions + _EXCHANGE
         return estimate.seconds(
             target,
             workgroups=math.ceil(product.column.count.high / tile.columns),

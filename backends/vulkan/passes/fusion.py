@@ -160,7 +160,9 @@ class _Fusion:
             added = set(value.walk(Load)).difference(operand.value.walk(Load))
             is_light &= all(load.tensor.is_constant or operand.vector_axes[0] in load.axes for load in added)
             is_light &= not any(map(needs_rounding, value.walk(Op)))  # `precise` stays out of inner loops
-            if not (free or is_selection or is_light):
+            if not (
+                free or is_selection or is_light or (repeats <= 1 and _picks_whole_operands(producer, kernel, value))
+            ):
                 return False
         return free or self._bears(producer, reads_per_element(kernel.store.value, kernel.store.axes, tensor))
 
@@ -191,6 +193,13 @@ class _Fusion:
                 position = readers[0]
                 self._set(position, fused)
         self._graph.nodes = list(self._nodes.values())
+
+
+def _picks_whole_operands(producer: Map, kernel: Call, operand: Expr) -> bool:
+    """Whether the map only looks up each batch's matrix, as a mixture of experts does."""
+    if kernel.kernel != "contraction" or not isinstance(producer.value, Load):
+        return False
+    return all(lookup.axes <= set(kernel.attributes.batch) for lookup in operand.walk(Lookup))
 
 
 def _parts(node: Node, kind: type[T]) -> set[T]:

@@ -1,0 +1,48 @@
+"""Draws a token from each row of logits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ..codegen.primitives import QUAD_TYPES, SCALAR_TYPES
+from ..codegen.shader import Context, Shader
+from ..expr import INT
+from ..index import Axis
+from ..ir import Call
+from ..targets import FLOOR, SOFTWARE, TARGETS
+from .attention_call import MASKED
+from .base import Alternative, Counter, Dispatch, bind, load_hook, store_hook
+
+SETTINGS = ("temperature", "top_k", "top_p", "seed", "draw")
+_GPUS = tuple(target for target in TARGETS if target not in (SOFTWARE, FLOOR))
+_MOST_PASSES = 32  # but for a run of refusals that is too unlikely to count
+
+
+@dataclass(frozen=True)
+class Sampling:
+    rows: tuple[Axis, ...]
+    token: Axis
+
+
+def sampling_alternatives(node: Call, context: Context) -> list[Alternative]:
+    return [
+        Alternative("sample_wide", [_dispatch(node, context, 512)], _GPUS),
+        Alternative("sample", [_dispatch(node, context, 128)]),
+    ]
+
+
+def _dispatch(node: Call, context: Context, threads: int) -> Dispatch:
+    loops: Sampling = node.attributes
+    row, texel = Counter.of(loops.rows), Counter.of([loops.token], 4)
+    shader = Shader("sample.comp", context, node.origin)
+    load_hook(shader, "load_logits", node.operands["logits"].value, MASKED, row=row, texel=texel)
+    for name in SETTINGS:
+        value, _ = bind(node.operands[name].value, row)
+        with shader.hook(f"{SCALAR_TYPES[value.kind]} {name}(int row)", row=row.axis) as hook:
+            hook.line(f"return {hook.scalar(value)};")
+    store_hook(shader, node, QUAD_TYPES[INT], row=row, texel=Counter.of(node.store.axes[-1:], 4))
+    shader.define(THREADS=threads)
+    shader.sizes(ROWS=row.count, TEXELS=texel.count)
+    shader.iterations = _MOST_PASSES * texel.count.high // threads
+    flops = _MOST_PASSES * (row.count * loops.token.extent).high
+    return Dispatch(shader, row.count, threads, shared_bytes=16 * threads + 1024, flops=flops)
