@@ -64,7 +64,7 @@ def prepare(engine: str, name: str, options: argparse.Namespace, folder: Path) -
     sizes = {"context": max(options.contexts) + options.tokens, "chunk": _chunk(options)}
     if engine == OURS:
         settings = {"force_fp16": options.precision == "fp16"}
-        if declined := llm.export(model, path, **sizes, options=settings).report.declined:
+        if declined := llm.export(model, path, **sizes, options=settings, sampling=False).report.declined:
             raise RuntimeError(f"{declined[0].operator} stayed on the CPU: {declined[0].reason}")
     else:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner

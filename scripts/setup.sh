@@ -111,7 +111,7 @@ install_clang() {
 install_sweep_tools() {
   [ "${DEV_SKIP_SETUP:-0}" != 1 ] || return 0
   install_clang
-  if has apt-get; then apt_install spirv-cross; elif has brew; then brew install spirv-cross; fi
+  if has apt-get; then apt_install spirv-cross flite; elif has brew; then brew install spirv-cross flite; fi
   has spirv-cross || fail "--all translates each shader to Metal: install SPIRV-Cross"
   if has apt-get && [ "$(uname -m)" = x86_64 ]; then apt_install g++-aarch64-linux-gnu qemu-user; fi
   if has_conda_toolchain && [ ! -x "$ZIG/bin/zig" ]; then

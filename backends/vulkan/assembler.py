@@ -14,8 +14,8 @@ from executorch.exir.tensor import scalar_type_enum
 
 from .codegen.glslang import Source, compile_sources
 from .codegen.shader import Context, Shader
-from .index import Index, IndexLike
-from .ir import Argument, Graph, Map, Node, Tensor
+from .index import Index, total
+from .ir import Argument, Graph, Node, Tensor
 from .kernels.base import Alternative, Dispatch
 from .kernels.repeats import RepeatedKernels
 from .kernels.saturation import SaturationChecks
@@ -122,7 +122,7 @@ class Assembler:
         saturation = SaturationChecks(context)
 
         def step(node: Node, choices: list[Alternative]) -> Json:
-            is_needed = graph.needed_when.get(node.output, 1) if isinstance(node, Map) else 1
+            is_needed = total(graph.needed_when.get(tensor, 1) for tensor in node.outputs) > 0
             choices = [replace(choice, dispatches=_only_if(is_needed, choice.dispatches)) for choice in choices]
             checks = [self._dispatch(c, resources, layouts) for c in _only_if(is_needed, saturation.of(node, choices))]
             return self._step(node, choices, preparations, resources, layouts) | {"saturation_checks": checks}
@@ -259,7 +259,7 @@ class Assembler:
 _NOWHERE = {"buffer": 0, "offset": 0, "size": 0}
 
 
-def _only_if(condition: IndexLike, dispatches: Sequence[Dispatch]) -> list[Dispatch]:
+def _only_if(condition: Index, dispatches: Sequence[Dispatch]) -> list[Dispatch]:
     """The runtime skips a dispatch with an empty grid."""
     return [replace(dispatch, workgroups=dispatch.workgroups * condition) for dispatch in dispatches]
 

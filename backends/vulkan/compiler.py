@@ -28,6 +28,7 @@ from .passes.lone_rows import fuse_lone_rows
 from .passes.positions import compute_positions
 from .passes.precision import keep_unsafe_in_fp32
 from .passes.quantized import read_quantized_activations
+from .passes.quantized_rows import fuse_quantized_rows
 from .passes.representations import assign_representations
 from .passes.schedule import schedule
 from .passes.splits import group_splits
@@ -134,6 +135,7 @@ def assemble(graph: Graph, options: Options) -> PreprocessResult:
         layouts = context.layouts
         if options.fuse:
             _run(fuse_lone_rows, planned)
+            _run(fuse_quantized_rows, planned, layouts)
         owners = _run(update_in_place, planned, layouts)
         if options.fuse:
             _run(merge_updates, planned, owners)

@@ -226,7 +226,7 @@ class Graph:
     symbols: dict[Symbol, SymbolSource] = field(default_factory=dict)
     requirements: dict[Index, str] = field(default_factory=dict)  # conditions on sizes, with what they mean
     computed: dict[Tensor, str] = field(default_factory=dict)  # the FX node whose value a tensor holds, for `verify`
-    needed_when: dict[Tensor, Index] = field(default_factory=dict)  # the sizes at which a map's result is read at all
+    needed_when: dict[Tensor, Index] = field(default_factory=dict)  # the sizes at which a tensor is read at all
 
     @property
     def input_tensors(self) -> list[Tensor]:

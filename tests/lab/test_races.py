@@ -10,11 +10,13 @@ from torch import nn
 
 from executorch_vulkan import runner
 from executorch_vulkan.backend.codegen.glslang import shader_folder
+from executorch_vulkan.backend.lowering.token_sampling import SAMPLE
 from executorch_vulkan.backend.passes import blocks
 from lab.races import write_checking_runner
 from tests import harness
 from tests.operators.test_blocks import Inverted, Side
 from tests.planting import planted
+from tests.quantization import schemes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("the_lab")]
 TARGETS = ["mali", "discrete"]
@@ -23,6 +25,15 @@ TARGETS = ["mali", "discrete"]
 def attention(queries, keys, head, width):
     model = functools.partial(F.scaled_dot_product_attention, is_causal=queries > 1)
     return model, [(1, 2, queries, head), (1, 2, keys, head), (1, 2, keys, width)]
+
+
+def staged_product():
+    layer = schemes.quantized(nn.Linear(2080, 30), schemes.weight_only(4, 32))
+    return nn.Sequential(nn.LayerNorm(2080), layer), [(1, 2080)]
+
+
+def sampling(logits):
+    return SAMPLE(logits, *(torch.tensor([setting]) for setting in (1.0, 50, 0.3, 0, 0)))
 
 
 def between_layers(layer, channels):
@@ -34,13 +45,16 @@ def between_layers(layer, channels):
 CASES = {
     "attention_decode.comp": lambda: attention(1, 200, 40, 40),
     "attention_matrix.comp": lambda: attention(70, 70, 8, 36),
+    "attention_registers.comp": lambda: attention(70, 70, 12, 12),
     "attention_tiled.comp": lambda: attention(70, 70, 12, 12),
     "block.comp": lambda: (Side([Inverted(8, 96, 8), Inverted(8, 32, 0)]), [(1, 8, 14, 15)] * 2),
     "gemm_matrix.comp": lambda: (nn.Linear(150, 130), [(130, 150)]),
     "gemm_registers.comp": lambda: (nn.Linear(960, 40), [(25, 960)]),
     "gemm_shared.comp": lambda: (nn.Linear(150, 130), [(130, 150)]),
     "gemv.comp": lambda: (nn.Linear(700, 30), [(2, 700)]),
+    "gemv_staged.comp": staged_product,
     "reduce.comp": lambda: (lambda x: F.layer_norm(x, (900,)).softmax(-1), [(3, 900)]),
+    "sample.comp": lambda: (sampling, [(1, 1500)]),
     "scan.comp": lambda: (lambda x: x.cumsum(-1), [(3, 2000)]),
     "sort.comp": lambda: (lambda x: x.sort(-1)[0], [(3, 300)]),
     "winograd_input.comp": lambda: (between_layers(nn.Conv2d(64, 64, 3, padding=1), 64), [(1, 4, 28, 28)]),

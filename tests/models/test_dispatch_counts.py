@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.models import MODELS
+from executorch_vulkan import llm, runner
 from tests import harness
 from tests.harness import BUFFERS, check
 from tests.models.checks import lower_whole
@@ -72,8 +74,26 @@ def test_a_llama_layer_folds_its_rotations_and_updates_its_cache_in_place():
     length = Dim("length", max=16)
     calls, shapes = (call(0, 11), call(11, 1), call(12, 1)), ({1: length}, *[{0: length}] * 3)
     lowered = check(LlamaLayer(), *calls, dynamic_shapes=shapes, variants=[BUFFERS])
-    attention, feed_forward = "reduce gemm update update attention gemm", "reduce gemm map gemm"
+    attention, feed_forward = "reduce gemv update attention gemm", "reduce gemv map gemv"
     assert families(lowered) == f"{attention} {feed_forward}".split()
+    assert [call.dispatches for call in lowered.calls[1:]] == [6, 6]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("scheme", "prefill"), [("int4", 9), ("8da4w", 10)])
+def test_a_quantized_llama_layer_on_a_phone(scheme, prefill, tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    calls = [(torch.randint(99, (1, 32)), torch.tensor([0])), (torch.tensor([[5]]), torch.tensor([32]))]
+    options, counts = {"force_fp16": True, "targets": ["adreno7xx", "mali"]}, {}
+    for layers in (1, 2):
+        model = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=layers, vocab_size=99))
+        llm.quantize(model, scheme)
+        llm.export(model, tmp_path / "model.pte", context=2048, chunk=32, options=options, sampling=False)
+        for target in options["targets"]:
+            result = runner.run(tmp_path / "model.pte", calls, target=target)
+            counts[target, layers] = torch.tensor([call.dispatches for (call,) in result.delegate_calls])
+    for target in options["targets"]:
+        assert (counts[target, 2] - counts[target, 1]).tolist() == [prefill, 7]
 
 
 class Projections(nn.Module):

@@ -87,9 +87,10 @@ def test_masks_while_decoding(keys, size, storage):
         return sdpa(q, k, v, mask if keys == 70 else bias, enable_gqa=True)
 
     inputs = masked_inputs(4, keys, size=size, width=size + 3)
-    lowered = check(model, inputs, runs=[DECODE, {**DECODE, **FLOOR}], variants=[storage])
-    step = next(step for step in lowered.steps if step["alternatives"][0]["name"] == "attention_decode")
-    assert len(step["alternatives"][0]["dispatches"]) == (1 if keys == 70 else 2)
+    lowered = check(model, inputs, runs=[{**DECODE, **FLOOR}, {"target": "discrete"}], variants=[storage])
+    (call, _) = lowered.calls
+    configuration = call.configurations[call.alternatives.index("attention_decode")]
+    assert ("split1_" in f"{configuration}_") == (keys == 70)
 
 
 @pytest.mark.parametrize(("size", "width"), [(1, 1), (64, 64), pytest.param(180, 192, marks=pytest.mark.slow)])

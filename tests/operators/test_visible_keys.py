@@ -41,21 +41,21 @@ def agrees(model, runs):
     return check(model, *calls, dynamic_shapes=shapes, runs=runs, variants=[BUFFERS])
 
 
-def has_constants(lowered):
-    return any("data" in buffer for buffer in lowered.programs[0]["plans"][0]["buffers"])
+def has_table(lowered):
+    return any("data" in buffer and buffer["size"] >= 8 * KEYS for buffer in lowered.programs[0]["plans"][0]["buffers"])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", MASKS)
 def test_a_mask_of_positions_needs_no_table(name):
     runs = [DECODE, TILED, MALI, ROWS, FLOOR] if name == "window" else [DECODE]
-    assert not has_constants(agrees(Positioned(MASKS[name], torch.arange(KEYS)), runs))
+    assert not has_table(agrees(Positioned(MASKS[name], torch.arange(KEYS)), runs))
 
 
 def test_a_table_that_skips_a_position_is_read():
     table = torch.arange(KEYS)
     table[200] = 0
-    assert has_constants(agrees(Positioned(MASKS["causal"], table), [DECODE]))
+    assert has_table(agrees(Positioned(MASKS["causal"], table), [DECODE]))
 
 
 def value_of(term):

@@ -13,6 +13,7 @@ from executorch.runtime import Runtime
 
 from benchmarks import llm_models
 from executorch_vulkan import VulkanPartitioner, llm, runner, runtime
+from executorch_vulkan.backend.targets import TARGETS
 from tests import harness
 from tests.quantization.schemes import quantized, weight_only
 
@@ -44,10 +45,32 @@ def test_one_program_serves_prefill_and_decode(tmp_path):
     after = runtime.statistics()
     assert after["host_copied_bytes"] - before["host_copied_bytes"] <= 8 + 8 + 4 * 512
     assert after["recordings"] - before["recordings"] <= 1
-    assert len(list(generator.generate(tokens[:21], 99, stop=()))) == 4
+    greedy = list(generator.generate(tokens[:21], 99, stop=()))
+    assert greedy == eager_logits(model, tokens[:21] + greedy[:3])[20:].argmax(1).tolist()
+
+    # The two methods share the cache, and draw alike.
+    sampling = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "seed": 5, "stop": ()}
+    before = runtime.statistics()["host_copied_bytes"]
+    drawn = list(generator.generate(tokens[:21], 3, **sampling))
+    assert runtime.statistics()["host_copied_bytes"] - before < 3 * 100
+    harness.assert_close(generator.logits(tokens[:21] + drawn), eager_logits(model, tokens[:21] + drawn)[-1])
+    generator._sampling = None  # as with a file that lacks the method
+    assert list(generator.generate(tokens[:21], 3, **sampling)) == drawn
+    assert list(generator.generate(tokens[:21], 3, **sampling | {"seed": 6})) != drawn
+    with pytest.raises(ValueError, match=r"top_p must be in \(0, 1\]"):
+        next(generator.generate(tokens, 1, top_p=0))
     with pytest.raises(ValueError, match="the context holds 1 to 24"):
         generator.logits([0] * 25)
     assert not runtime.take_validation_messages()
+
+
+def test_past_the_context_a_model_ends_its_text_and_keeps_its_cache():
+    model, tokens = llm_models.random_llama("tiny"), torch.randint(512, (1, 9))
+    step, expected = llm.trace(model, context=8, chunk=7).module(), eager_logits(model, tokens[0].tolist())
+    harness.assert_close(step(tokens[:, :7], torch.tensor([0]))[0], expected[6])
+    for start, end in ((7, 9), (8, 9)):
+        assert step(tokens[:, start:end], torch.tensor([start])).softmax(1)[0, model.config.eos_token_id] == 1
+    harness.assert_close(step(tokens[:, 7:8], torch.tensor([7]))[0], expected[7])
 
 
 class Accumulator(torch.nn.Module):
@@ -103,7 +126,7 @@ def smollm2():
 @pytest.mark.slow
 def test_smollm2_gives_eagers_greedy_tokens(smollm2, tmp_path):
     model, prompt = smollm2
-    export_whole(model, tmp_path / "model.pte", context=128, chunk=64)
+    export_whole(model, tmp_path / "model.pte", context=128, chunk=64, options={"targets": ["software"]})
     tokens = list(llm.Generator(tmp_path / "model.pte").generate(prompt, 32, stop=()))
     assert len(tokens) == 32
     # Eager would choose each of them after the ones before it.
@@ -114,7 +137,7 @@ def test_smollm2_gives_eagers_greedy_tokens(smollm2, tmp_path):
 def test_smollm2_in_4_bits(smollm2, tmp_path):
     model, prompt, path = copy.deepcopy(smollm2[0]), smollm2[1], tmp_path / "model.pte"
     llm.quantize(model, "int4")
-    export_whole(model, path, context=128, chunk=64)
+    export_whole(model, path, context=128, chunk=64, sampling=False)
     before, generator = runtime.statistics()["constant_bytes"], llm.Generator(path)
     on_device, packed = runtime.statistics()["constant_bytes"] - before, llm_models.packed_bytes(model)
     expected = eager_logits(model, prompt)
@@ -126,10 +149,35 @@ def test_smollm2_in_4_bits(smollm2, tmp_path):
     assert path.stat().st_size <= 1.15 * packed
 
 
+PASSAGE = (
+    "The river rises in the northern hills and flows south for two hundred miles before it reaches the sea. In spring, "
+    "melting snow makes it wide and fast, and the farms along its banks are often flooded."
+)
+
+
+@pytest.mark.slow
+def test_smollm2s_perplexity_in_4_bits_and_fp16_under_each_target(smollm2, tmp_path):
+    model, path = copy.deepcopy(smollm2[0]), tmp_path / "model.pte"
+    llm.quantize(model, "int4")
+    export_whole(model, path, context=64, chunk=32, options={"force_fp16": True}, sampling=False)
+    tokens, prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM2).encode(PASSAGE), 12
+
+    def perplexity(logits):
+        return torch.nn.functional.cross_entropy(logits, torch.tensor(tokens[prompt:])).exp().item()
+
+    expected, found = perplexity(eager_logits(model, tokens)[prompt - 1 : -1]), {}
+    for target in TARGETS:
+        with runtime.configured(target=target.name):
+            generator = llm.Generator(path)
+        found[target.name] = perplexity(torch.stack([generator.logits(tokens[:n]) for n in range(prompt, len(tokens))]))
+    print(f"perplexity: eager {expected:.4f}, {found}")
+    assert found == pytest.approx(dict.fromkeys(found, expected), rel=0.01)
+
+
 @pytest.mark.slow
 def test_the_shape_of_llama_1b(tmp_path):
     model, path, tokens = llm_models.random_llama("llama-3.2-1b"), tmp_path / "model.pte", [5, 128255, 64128, 70]
-    export_whole(model, path, context=2048, chunk=128)
+    export_whole(model, path, context=2048, chunk=128, sampling=False)
     expected = eager_logits(model, tokens)
     del model
     calls = [(torch.tensor([tokens[:3]]), torch.tensor([0])), (torch.tensor([tokens[3:]]), torch.tensor([3]))]
@@ -165,3 +213,12 @@ def test_the_chat_example_and_executorchs_runner(tmp_path):
     config = GenerationConfig(echo=False, max_new_tokens=6, temperature=0.0)
     TextLLMRunner(str(path), str(tmp_path / "tokenizer.json")).generate(prompt, config, pieces.append)
     assert "".join(pieces) == expected != ""
+
+    # Each turn may ask for a whole context, and ends where that is full.
+    llm.export(model, path, context=48, chunk=8, sampling=False)
+    talker = TextLLMRunner(str(path), str(tmp_path / "tokenizer.json"))
+    turns = [[], [], []]
+    for turn, most in zip(turns, (30, 40, 40), strict=True):
+        talker.generate(prompt, GenerationConfig(echo=False, max_new_tokens=most, temperature=0.0), turn.append)
+    assert len(turns[0]) == 30
+    assert (len(turns[1]), turns[1][-1], turns[2][-1]) == (48 - 34 - 5 + 2, tokenizer.eos_token, tokenizer.eos_token)

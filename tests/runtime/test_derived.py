@@ -95,7 +95,7 @@ def test_sources_come_and_go_in_batches(baseline):
         add = program.compute("c[i] += b[i]", [read(*result), read(*result), write(*y)])
         program.step("add", alternative("plain", add, preparation=[preparation]))
     assert "bytes of device memory" in load_failure(program, memory_limit_mb=8)
-    method = load(program, memory_limit_mb=9)
+    method = load(program, memory_limit_mb=9, staging=True)
     # One clears the results, and each batch has an upload and a preparation.
     assert growth(baseline)["submissions"] == 1 + 3 * 2
     assert method.execute([X])[0].unique().tolist() == [7]

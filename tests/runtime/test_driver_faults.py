@@ -144,7 +144,7 @@ def test_memory_outlives_a_model_whose_fence_never_signals(driver, baseline):
 
 def test_a_fence_that_never_signals_fails_a_load(driver):
     driver.faulty_fail(b"vkWaitForFences", ALWAYS, VK_TIMEOUT)
-    assert "did not finish" in load_failure(programs.weighted(np.ones(4)))
+    assert "did not finish" in load_failure(programs.weighted(np.ones(4)), staging=True)
 
 
 @pytest.mark.parametrize(("hardware", "staging"), [(DISCRETE, False), (UNIFIED, False), (UNIFIED, True)])
@@ -154,6 +154,15 @@ def test_memory_that_is_not_coherent(driver, hardware, staging):
     for calls, x in enumerate([torch.empty(5), torch.empty(1000), runtime.host_tensor([70], torch.float32)[3:]], 1):
         y = method.execute([x.copy_(torch.randint(99, x.shape))])[0]
         assert y.tolist() == [calls, *(2 * x[1:] + 3).tolist()]
+
+
+@pytest.mark.parametrize(("hardware", "submissions"), [(DISCRETE, 3), (UNIFIED, 0)])
+def test_weights_are_written_straight_into_unified_memory(driver, hardware, submissions):
+    driver.faulty_imitate(hardware)
+    before = runtime.statistics()["submissions"]
+    method = load(programs.weighted(np.arange(5 << 20) % 7 + 1))
+    assert runtime.statistics()["submissions"] - before == submissions
+    assert method.execute([torch.zeros(9)])[0].tolist() == [1, 2, 3, 4, 5, 6, 7, 1, 2]
 
 
 def test_a_discrete_gpu_reads_back_through_cached_memory(driver):

@@ -28,7 +28,7 @@ def two_methods(state_key="key", initial=None):
 
 def test_a_large_weight_is_uploaded_in_chunks(baseline):
     weights = np.random.default_rng(0).standard_normal(4_000_003, np.float32)
-    method = load(programs.weighted(weights))
+    method = load(programs.weighted(weights), staging=True)
     assert runtime.statistics()["submissions"] - baseline["submissions"] == 2
     assert np.array_equal(method.execute([torch.zeros(len(weights))])[0], weights)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..codegen.shader import Context
 from ..ir import Call, Map, Node, Update
@@ -14,7 +15,7 @@ from .depthwise import depthwise_alternatives
 from .elementwise import map_alternatives
 from .lone_row import LoneRow
 from .movement import Split, split_alternatives
-from .reduce import reduce_alternatives
+from .reduce import QuantizedRows, reduce_alternatives
 from .scan import scan_alternatives
 from .sort import sort_alternatives
 from .token_sampling import sampling_alternatives
@@ -34,6 +35,8 @@ def alternatives(node: Node, context: Context) -> list[Alternative]:
     """Best first. The last runs on any device."""
     if isinstance(node, Map):
         return reduce_alternatives(node, context) or map_alternatives(node, context)
+    if isinstance(node, QuantizedRows):
+        return reduce_alternatives(replace(node.quantize, origin=node.origin), context, node)
     if isinstance(node, Block):
         return block_alternatives(node, context)
     if isinstance(node, LoneRow):

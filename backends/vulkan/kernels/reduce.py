@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
 from ..access import row_folds
 from ..codegen.shader import Context, Shader
-from ..index import ceil_div, extents, indices, product
-from ..ir import Map
+from ..expr import Expr, Load
+from ..index import as_index, ceil_div, extents, indices, product
+from ..ir import Map, Node, Tensor
 from ..targets import DESKTOPS, SOFTWARE
+from ..term import Term
 from .base import Alternative, Counter, Dispatch, bind, first_element, power_of_two_above
 from .movement import axes_in_memory
 from .stages import Stages
@@ -19,7 +25,27 @@ _LONGEST_SERIAL_ROW = 4096  # steps; a software driver's barriers cost more than
 _SHUFFLE_TEAMS = ((32, DESKTOPS), (8, ()))  # the largest team of each shuffle kernel, and who takes it by default
 
 
-def reduce_alternatives(node: Map, context: Context) -> list[Alternative]:
+@dataclass(frozen=True, eq=False)
+class QuantizedRows(Node):
+    """A map that also stores two values for each row, its scale and its zero point."""
+
+    quantize: Map
+    pair: Load  # where they go, in the map's axes
+    values: tuple[Expr, ...]
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return self.output, self.pair.tensor
+
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.quantize.value, *self.values
+
+    def map_terms(self, change: Callable[[Any], Any]) -> QuantizedRows:
+        return replace(self, quantize=self.quantize.map_terms(change), values=tuple(map(change, self.values)))
+
+
+def reduce_alternatives(node: Map, context: Context, rows: QuantizedRows | None = None) -> list[Alternative]:
     """Nothing, if the map has no fold that is worth a team or shared by a row."""
     folds = row_folds(node.value, node.axes)
     axes = axes_in_memory(node, context.layouts[node.output])
@@ -50,6 +76,11 @@ def reduce_alternatives(node: Map, context: Context) -> list[Alternative]:
             bound, runs = bind(stages.after(node.value), row, column)
             index = first_element(indices(node.axes), row, column)
             hook.store(node.output, index, context.layouts[node.output].packed, hook.values(bound, *runs))
+            if rows is not None:
+                with hook.block("if (column == 0)"):
+                    pair = [hook.scalar(bind(stages.after(value), row)[0]) for value in rows.values]
+                    place = first_element((*rows.pair.index[:-1], as_index(0)), row)
+                    hook.store(rows.pair.tensor, place, len(place) - 1, pair * 2)
         shared = 0 if team == 1 else 4 * stages.words * _THREADS
         flops = row.count.high * row.lanes * longest * len(folds)
         return [Dispatch(shader, ceil_div(row.count, _THREADS // team), _THREADS, shared_bytes=shared, flops=flops)]

@@ -101,7 +101,7 @@ def export(
     With `sampling`, and unless `partitioner` is given or `share_state` is turned off, a second method draws the next
     token on the GPU. The report is that of `forward`.
     """
-    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 
     from executorch_vulkan import VulkanPartitioner
 
@@ -121,7 +121,12 @@ def export(
         "enable_dynamic_shape": True,
     }
     constants = {name: value for name, value in metadata.items() if value is not None}
-    program = to_edge_transform_and_lower(methods, partitioner=partitioners, constant_methods=constants).to_executorch()
+    # The check takes the length of a gather's result, which fixes the number of tokens in a mixture of experts.
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    edge = to_edge_transform_and_lower(
+        methods, partitioner=partitioners, constant_methods=constants, compile_config=config
+    )
+    program = edge.to_executorch()
     with Path(path).open("wb") as file:
         program.write_to_file(file)
     return partitioners["forward"][0]
