@@ -23,10 +23,14 @@ echo "==> Python packages"
 # The versions that this checkout runs with, and without their dependencies: the host's own torch must stay.
 read -ra packages < <(python -c '
 from importlib.metadata import version
-names = "executorch torchao ruamel.yaml tabulate flatbuffers packaging PyYAML ncnn pnnx".split()
-names += "pytest pluggy iniconfig pygments pytest-xdist execnet".split()
+names = "executorch torchao ruamel.yaml tabulate flatbuffers ncnn pnnx".split()
+names += "pytest pluggy iniconfig pytest-xdist execnet".split()
 print(*(f"{name}=={version(name)}" for name in names))')
 "$target_python" -m pip install --quiet --no-deps --no-compile --target "$out/site" "$root" "${packages[@]}"
+# This one with its dependencies, which do not include torch.
+transformers=$(python -c 'from importlib.metadata import version; print(version("transformers"))')
+"$target_python" -m pip install --quiet --no-compile --target "$out/site" "transformers==$transformers" pygments
+rm -rf "$out"/site/numpy*
 cp -R "$root/benchmarks" "$root/lab" "$out/site/"
 mkdir "$out/project"
 cp -R "$root/tests" "$root/pyproject.toml" "$out/project/"
@@ -43,8 +47,8 @@ cp -L "$prefix/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json" "$
 
 cat >"$out/run.sh" <<'RUN'
 #!/usr/bin/env bash
-# With no arguments, runs every benchmark that uses the GPU. `run.sh tests [ARGS...]` runs the GPU tests.
-# Other arguments go to `python -m benchmarks`.
+# With no arguments, runs every benchmark that uses the GPU. `run.sh tests [ARGS...]` runs the GPU tests,
+# and `run.sh llm [ARGS...]` the language model benchmark. Other arguments go to `python -m benchmarks`.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 export PYTHONPATH=$here/site EXECUTORCH_VULKAN_GLSLANG=$here/tools/bin/glslang EXECUTORCH_VULKAN_CACHE=$here/cache
@@ -57,6 +61,10 @@ if [ "${1:-}" = tests ]; then
   # Named, since the other files import packages that the host lacks.
   mapfile -t files < <(grep -rl --include='test_*.py' 'mark\.gpu' tests)
   exec "${PYTHON:-python3}" -m pytest -n auto -m gpu --runner "${files[@]}" "$@"
+fi
+if [ "${1:-}" = llm ]; then
+  shift
+  exec "${PYTHON:-python3}" -m benchmarks.llm --out "$here/results" --engines executorch-vulkan llama.cpp "$@"
 fi
 [ $# -gt 0 ] || set -- models shaders scaling --seconds 2
 exec "${PYTHON:-python3}" -m benchmarks --out "$here/results" "$@"
