@@ -33,14 +33,13 @@ std::vector<Item> list(VkStructureType type, Function function, Keys... keys) {
   return items;
 }
 
-std::string matrix_shapes(VkPhysicalDevice gpu) {
+std::string matrix_shapes(VkPhysicalDevice gpu, VkComponentTypeKHR factors, VkComponentTypeKHR sums) {
   std::ostringstream text;
   for (const auto& shape :
        list<VkCooperativeMatrixPropertiesKHR>(VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR,
                                               VK(GetPhysicalDeviceCooperativeMatrixPropertiesKHR), gpu)) {
-    if (shape.scope != VK_SCOPE_SUBGROUP_KHR || shape.AType != VK_COMPONENT_TYPE_FLOAT16_KHR ||
-        shape.BType != VK_COMPONENT_TYPE_FLOAT16_KHR || shape.CType != VK_COMPONENT_TYPE_FLOAT32_KHR ||
-        shape.ResultType != VK_COMPONENT_TYPE_FLOAT32_KHR) {
+    if (shape.scope != VK_SCOPE_SUBGROUP_KHR || shape.AType != factors || shape.BType != factors ||
+        shape.CType != sums || shape.ResultType != sums || shape.saturatingAccumulation) {
       continue;
     }
     text << (text.tellp() > 0 ? ", [" : "[") << shape.MSize << ", " << shape.NSize << ", " << shape.KSize << "]";
@@ -79,7 +78,10 @@ void describe_device(VkPhysicalDevice gpu, std::ostream&& json) {
 
   const VkPhysicalDeviceProperties& device = all.properties;
   const VkPhysicalDeviceLimits& limits = device.limits;
-  const std::string shapes = matrix.cooperativeMatrix ? matrix_shapes(gpu) : "";
+  const std::string shapes =
+      matrix.cooperativeMatrix ? matrix_shapes(gpu, VK_COMPONENT_TYPE_FLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT32_KHR) : "";
+  const std::string integer_shapes =
+      matrix.cooperativeMatrix ? matrix_shapes(gpu, VK_COMPONENT_TYPE_SINT8_KHR, VK_COMPONENT_TYPE_SINT32_KHR) : "";
   const auto triple = [](const uint32_t* values) {
     return "[" + std::to_string(values[0]) + ", " + std::to_string(values[1]) + ", " + std::to_string(values[2]) + "]";
   };
@@ -105,6 +107,7 @@ void describe_device(VkPhysicalDevice gpu, std::ostream&& json) {
   field("min_subgroup_size", sizes.minSubgroupSize);
   field("max_subgroup_size", sizes.maxSubgroupSize);
   field("matrix_shapes", "[" + shapes + "]");
+  field("integer_matrix_shapes", "[" + integer_shapes + "]");
   open("features");
   field("Float16", float16.shaderFloat16);
   field("Storage16", storage16.storageBuffer16BitAccess);
@@ -114,6 +117,7 @@ void describe_device(VkPhysicalDevice gpu, std::ostream&& json) {
                           (vulkan12.driverID == VK_DRIVER_ID_MESA_TURNIP &&
                            dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated));
   field("CooperativeMatrix", !shapes.empty());
+  field("IntegerMatrix", !integer_shapes.empty());
   field("PreserveNanInf", vulkan12.shaderSignedZeroInfNanPreserveFloat32);
   json << "}";
   open("limits");

@@ -12,8 +12,6 @@ vec4 field_fractions(ivec4 words, int position) {
               field_to_float(words.z, first & 15, BITS, unit), field_to_float(words.w, first & 15, BITS, unit));
 }
 
-#if USES_DOTS
-
 // What field_bytes() multiplies by.
 const float BYTE_FACTOR = float(1 << (8 - BITS));
 
@@ -21,6 +19,8 @@ const float BYTE_FACTOR = float(1 << (8 - BITS));
 ivec4 field_bytes(ivec4 words, int texel) {
   return BITS == 4 ? (words << (4 - 4 * texel)) & int(0xf0f0f0f0u) : words;
 }
+
+#if USES_DOTS
 
 ivec4 dots(int a, ivec4 b) {
   return ivec4(dotPacked4x8EXT(a, b.x), dotPacked4x8EXT(a, b.y), dotPacked4x8EXT(a, b.z), dotPacked4x8EXT(a, b.w));

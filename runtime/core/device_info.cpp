@@ -35,6 +35,7 @@ void mask_to_floor(DeviceInfo& device) {
   device.limits = Limits();
   device.features = format::Feature::NONE;
   device.matrix_shapes.clear();
+  device.integer_matrix_shapes.clear();
   device.min_subgroup_size = device.max_subgroup_size = 0;
 }
 

@@ -63,6 +63,7 @@ struct DeviceInfo {
   uint64_t memory_bytes = UINT64_MAX;
   format::Feature features = format::Feature::NONE;
   std::vector<std::array<uint32_t, 3>> matrix_shapes;
+  std::vector<std::array<uint32_t, 3>> integer_matrix_shapes;
 
   // The sizes at which a pipeline can be promised full subgroups; 0 if there is none.
   uint32_t min_subgroup_size = 0;

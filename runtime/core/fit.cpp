@@ -77,8 +77,9 @@ std::string feature_obstacle(const format::Alternative& alternative, const Devic
   const auto* shape = alternative.matrix_shape();
   if (shape == nullptr || shape->size() == 0) return "";
   const std::array<uint32_t, 3> wanted = {shape->Get(0), shape->Get(1), shape->Get(2)};
-  if (std::find(device.matrix_shapes.begin(), device.matrix_shapes.end(), wanted) != device.matrix_shapes.end())
-    return "";
+  const bool is_integer = (alternative.features() & format::Feature::IntegerMatrix) != format::Feature::NONE;
+  const auto& shapes = is_integer ? device.integer_matrix_shapes : device.matrix_shapes;
+  if (std::find(shapes.begin(), shapes.end(), wanted) != shapes.end()) return "";
   return format_text("needs %ux%ux%u cooperative matrices", wanted[0], wanted[1], wanted[2]);
 }
 

@@ -22,7 +22,7 @@ constexpr Quirk kQuirks[] = {
            d.vendor_id == vendor::kNvidia || d.driver == Driver::Radv || d.type == DeviceType::Software;
        return d.has(Feature::CooperativeMatrix) && !trusted;
      },
-     [](DeviceInfo& d) { d.features &= ~Feature::CooperativeMatrix; }},
+     [](DeviceInfo& d) { d.features &= ~(Feature::CooperativeMatrix | Feature::IntegerMatrix); }},
     {"adreno_misreads_host_visible_buffers", is_adreno, [](DeviceInfo& d) { d.unified_memory = false; }},
     {"adreno_float16_needs_storage16",
      [](const DeviceInfo& d) { return is_adreno(d) && d.has(Feature::Float16) && !d.has(Feature::Storage16); },

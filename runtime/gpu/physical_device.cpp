@@ -85,7 +85,7 @@ void read_identity(const VkPhysicalDeviceProperties& properties, VkDriverId driv
 }
 
 #ifdef VK_KHR_cooperative_matrix
-Error read_matrix_shapes(const Instance& instance, PhysicalDevice& device) {
+Error read_matrix_shapes(const Instance& instance, bool has_int8, PhysicalDevice& device) {
   constexpr const char* kFunction = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR";
   const auto query = instance.find<PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR>(kFunction);
   if (query == nullptr) return Error::Ok;
@@ -95,9 +95,15 @@ Error read_matrix_shapes(const Instance& instance, PhysicalDevice& device) {
                      make<VkCooperativeMatrixPropertiesKHR>(VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR));
   RETURN_IF_ERROR(check(query(device.handle, &count, shapes.data()), kFunction));
   for (const auto& shape : shapes) {
-    if (shape.scope == VK_SCOPE_SUBGROUP_KHR && shape.AType == VK_COMPONENT_TYPE_FLOAT16_KHR &&
-        shape.BType == VK_COMPONENT_TYPE_FLOAT16_KHR && shape.CType == VK_COMPONENT_TYPE_FLOAT32_KHR &&
-        shape.ResultType == VK_COMPONENT_TYPE_FLOAT32_KHR) {
+    const auto multiplies = [&](VkComponentTypeKHR factors, VkComponentTypeKHR sums) {
+      return shape.scope == VK_SCOPE_SUBGROUP_KHR && shape.AType == factors && shape.BType == factors &&
+             shape.CType == sums && shape.ResultType == sums && !shape.saturatingAccumulation;
+    };
+    if (has_int8 && multiplies(VK_COMPONENT_TYPE_SINT8_KHR, VK_COMPONENT_TYPE_SINT32_KHR)) {
+      device.info.integer_matrix_shapes.push_back({shape.MSize, shape.NSize, shape.KSize});
+      device.info.features |= Feature::IntegerMatrix;
+    }
+    if (multiplies(VK_COMPONENT_TYPE_FLOAT16_KHR, VK_COMPONENT_TYPE_FLOAT32_KHR)) {
       device.info.matrix_shapes.push_back({shape.MSize, shape.NSize, shape.KSize});
       device.info.features |= Feature::CooperativeMatrix;
     }
@@ -173,7 +179,7 @@ Error read_capabilities(const Instance& instance, PhysicalDevice& device) {
   }
 #ifdef VK_KHR_cooperative_matrix
   if (features.matrix.cooperativeMatrix && features.memory_model.vulkanMemoryModel)
-    return read_matrix_shapes(instance, device);
+    return read_matrix_shapes(instance, features.float16.shaderInt8 != 0, device);
 #endif
   return Error::Ok;
 }
@@ -280,9 +286,10 @@ Error create_logical_device(const Instance& instance, const PhysicalDevice& phys
     features.storage16.storageBuffer16BitAccess = VK_TRUE;
     chain(features.head, features.storage16);
   }
-  if (usable.has(Feature::Float16)) {
+  if (usable.has(Feature::Float16) || usable.has(Feature::IntegerMatrix)) {
     enable(kFloat16);
-    features.float16.shaderFloat16 = VK_TRUE;
+    features.float16.shaderFloat16 = usable.has(Feature::Float16) ? VK_TRUE : VK_FALSE;
+    features.float16.shaderInt8 = usable.has(Feature::IntegerMatrix) ? VK_TRUE : VK_FALSE;
     chain(features.head, features.float16);
   }
   if (usable.has(Feature::IntegerDot)) {

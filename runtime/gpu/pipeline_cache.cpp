@@ -25,7 +25,8 @@ PipelineCache::PipelineCache(Device& device, const Options& options, uint64_t pr
   if (folder_.empty()) return;
   // The name leaves out the driver's version, so that an update replaces the file rather than adding one.
   const DeviceInfo& info = device.physical().info;
-  path_ = folder_ + format_text("/%016" PRIx64 "-%04x-%04x%s", program_checksum, info.vendor_id, info.device_id, kCacheSuffix);
+  path_ = folder_ +
+          format_text("/%016" PRIx64 "-%04x-%04x%s", program_checksum, info.vendor_id, info.device_id, kCacheSuffix);
   std::string data;
   const FileState state = read_sealed_file(path_, kCacheKind, fingerprint_, data);
   if (state == FileState::Damaged) warn("ignoring the pipeline cache %s: it is damaged", path_.c_str());

@@ -51,6 +51,7 @@ inline DeviceInfo parse_device(const nanobind::dict& fields) {
   READ(fields, device, device_id);
   READ(fields, device, driver_version);
   READ(fields, device, matrix_shapes);
+  READ(fields, device, integer_matrix_shapes);
   READ(fields, device, cores);
   READ(fields, device, subgroup_size);
   READ(fields, device, min_subgroup_size);

@@ -59,6 +59,8 @@ Json report_device(const DeviceInfo& device, size_t index, bool is_selected) {
   }
   Json shapes = Json::array();
   for (const auto& shape : device.matrix_shapes) shapes.push(Json::array(shape));
+  Json integer_shapes = Json::array();
+  for (const auto& shape : device.integer_matrix_shapes) integer_shapes.push(Json::array(shape));
   return Json::object()
       .set("index", index)
       .set("name", device.name)
@@ -74,6 +76,7 @@ Json report_device(const DeviceInfo& device, size_t index, bool is_selected) {
       .set("api_version", format_text("%u.%u.%u", device.api >> 22, device.api >> 12 & 0x3ff, device.api & 0xfff))
       .set("features", features)
       .set("matrix_shapes", shapes)
+      .set("integer_matrix_shapes", integer_shapes)
       .set("subgroup_size", device.subgroup_size)
       .set("min_subgroup_size", device.min_subgroup_size)
       .set("max_subgroup_size", device.max_subgroup_size)

@@ -138,6 +138,7 @@ class Device:
     quirks: list[str]
     target: str = ""  # the GPU family whose kernels it takes
     cores: int = 0  # 0 if the driver does not tell
+    integer_matrix_shapes: list[list[int]] = field(default_factory=list)
 
 
 def devices() -> list[Device]:

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.llm_models import packed_bytes
@@ -13,6 +14,7 @@ from executorch_vulkan.cli.model_file import read_method
 from lab import driver, program
 from lab.counts import count
 from lab.gpus import GPUS
+from tests.lab.test_kernels import delegate_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("the_lab")]
 
@@ -66,6 +68,16 @@ def test_hot_loop_instructions(name):
 def test_nothing_spills(name):
     counts = [found for scheme in HEADS for phase in ("prefill", "decode") for found in counts_of(scheme, phase, name)]
     assert [(found.dispatch.kernel, found.dispatch.configuration) for found in counts if found.spills] == []
+
+
+@pytest.mark.parametrize(("name", "shape"), [("nvidia-ada", "16x32"), ("amd-rdna3", "16x16")])
+def test_desktops_take_int8_matrices_for_8da8w(name, shape):
+    model = torch.nn.Sequential(torch.nn.Linear(512, 4096))
+    llm.quantize(model, "8da8w")
+    delegate = delegate_of(model, (torch.randn(128, 512),), "fp16", targets=["integrated", "discrete"])
+    counts = count(GPUS[name], list(program.Partition(delegate, driver.device(GPUS[name])).chosen()))
+    (product,) = (found for found in counts if found.dispatch.kernel.startswith("gemm"))
+    assert (product.dispatch.kernel, product.spills) == (f"gemm_integer_matrix{shape}", 0)
 
 
 @pytest.mark.parametrize("scheme", HEADS)

@@ -48,6 +48,7 @@ CASES = {
     "attention_registers.comp": lambda: attention(70, 70, 12, 12),
     "attention_tiled.comp": lambda: attention(70, 70, 12, 12),
     "block.comp": lambda: (Side([Inverted(8, 96, 8), Inverted(8, 32, 0)]), [(1, 8, 14, 15)] * 2),
+    "gemm_integer_matrix.comp": lambda: (schemes.quantized(nn.Linear(96, 70), schemes.dynamic(4, 32)), [(70, 96)]),
     "gemm_matrix.comp": lambda: (nn.Linear(150, 130), [(130, 150)]),
     "gemm_registers.comp": lambda: (nn.Linear(960, 40), [(25, 960)]),
     "gemm_shared.comp": lambda: (nn.Linear(150, 130), [(130, 150)]),

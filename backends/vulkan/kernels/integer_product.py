@@ -1,7 +1,9 @@
-"""A product of quantized activations and quantized weights, from int8 dot products."""
+"""A product of quantized activations and quantized weights, from int8 dot products or cooperative matrices."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -27,7 +29,7 @@ from ..expr import (
 )
 from ..index import Index, Symbol, ceil_div, extents, indices, new_axis
 from ..layout import Layout
-from ..targets import ADRENO_6XX, ADRENO_7XX, MALI, Target
+from ..targets import ADRENO_6XX, ADRENO_7XX, DISCRETE, INTEGRATED, MALI, Target
 from ..term import substitute
 from .base import Alternative, Counter, Dispatch, axes_by_name, bind, first_element, load_hook
 from .factors import apart_from_padding
@@ -39,6 +41,12 @@ _TILES = ((4, 2), (3, 1), (2, 1))  # rows, and texels of columns
 # Like the float kernel with a tile of registers, it leaves a large GPU idle; there a tuning file may choose it.
 _PHONES = (ADRENO_6XX, ADRENO_7XX, MALI)
 _LONGEST_GROUP = 1 << 15  # a longer sum of bytes times bytes could overflow
+
+# The side and the depth of int8 matrices, and their subgroup's size: NVIDIA's, AMD's, and lavapipe's.
+_MATRIX_SHAPES = ((16, 32, 32), (16, 16, 32), (8, 8, 8))
+_MATRIX_TILE = 64
+_MATRIX_FEATURES = ("CooperativeMatrix", "IntegerMatrix")
+_SHORTEST_HALF_GROUP = 128  # scaling a shorter group's sums costs more than int8 matrices gain on fp16 ones
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,31 @@ def integer_alternatives(product: Product) -> list[Alternative]:
     weights, activations = product.packed_weights, _bytes(product)
     if weights is None or activations is None or weights.group > _LONGEST_GROUP or not _is_fixed(product):
         return []
+    return [*_on_matrices(product, activations, weights), *_in_registers(product, activations, weights)]
+
+
+def _on_matrices(product: Product, activations: _Bytes, weights: PackedWeights) -> Iterator[Alternative]:
+    length = int(product.loops.depth.extent)
+    step = math.gcd(length, weights.group, 64)
+    desktops = [target for target in product.context.targets if target in (INTEGRATED, DISCRETE)]
+    is_plain = not (product.loops.window or weights.has_zero) and activations.inside == 1
+    if not (desktops and is_plain and step >= 32 and knows_extension("GL_KHR_cooperative_matrix")):
+        return
+    bands = ceil_div(product.row.count, _MATRIX_TILE)
+    tiles = product.batch.count * bands * ceil_div(product.column.count, _MATRIX_TILE // 4)
+    pays = not product.is_half or weights.group >= _SHORTEST_HALF_GROUP
+    suits = tuple(target for target in desktops if pays and tiles.high >= target.cores)
+    for side, depth, subgroup in _MATRIX_SHAPES:
+        shader = _shader("gemm_integer_matrix.comp", product, activations, weights)
+        shader.define(THREADS=4 * subgroup, SIDE=side, DEPTH=depth, TILE=_MATRIX_TILE, STEP=step)
+        shader.sizes(STEPS=length // step, GROUP=weights.group // step)
+        shared = 2 * _MATRIX_TILE * (step + 16) + 4 * _MATRIX_TILE * (_MATRIX_TILE + 1)
+        dispatch = Dispatch(shader, tiles, 4 * subgroup, (), shared, subgroup, product.flops)
+        name, shape = f"gemm_integer_matrix{side}x{depth}", (side, side, depth)
+        yield Alternative(name, [dispatch], suits if side == 16 else (), _MATRIX_FEATURES, shape)
+
+
+def _in_registers(product: Product, activations: _Bytes, weights: PackedWeights) -> list[Alternative]:
     if not knows_extension("GL_EXT_integer_dot_product"):
         return []
     phones = [target for target in product.context.targets if target in _PHONES]
@@ -119,8 +152,8 @@ def _tile(target: Target, weights: PackedWeights, *, has_window: bool) -> tuple[
     return next((tile for tile in _TILES if registers(*tile) <= target.registers), _TILES[-1])
 
 
-def _dispatch(product: Product, activations: _Bytes, weights: PackedWeights, rows: int, columns: int) -> Dispatch:
-    shader, depth = product.shader("gemm_integer.comp"), product.loops.depth
+def _shader(file: str, product: Product, activations: _Bytes, weights: PackedWeights) -> Shader:
+    shader, depth = product.shader(file), product.loops.depth
     batch, row, column, tap = product.batch, product.row, product.column, Counter.of(product.loops.window)
     _bytes_hook(shader, activations, Counter.of([depth], 4), batch=batch, row=row, tap=tap)
     with shader.hook("int load_zero_a(int batch, int row)", batch=batch.axis, row=row.axis) as hook:
@@ -131,12 +164,18 @@ def _dispatch(product: Product, activations: _Bytes, weights: PackedWeights, row
     else:
         shader.declare("#define load_column_sum(batch, column) vec4(0.0)")
     product.store_hook(shader)
-    shader.define(THREADS=_THREADS, TILE_ROWS=rows, TILE_COLUMNS=columns, BITS=weights.bits)
-    shader.define(UNSIGNED=activations.load.tensor.dtype is torch.uint8, HAS_ZERO_B=weights.has_zero)
+    shader.define(BITS=weights.bits, UNSIGNED=activations.load.tensor.dtype is torch.uint8)
+    return shader
+
+
+def _dispatch(product: Product, activations: _Bytes, weights: PackedWeights, rows: int, columns: int) -> Dispatch:
+    shader, depth = _shader("gemm_integer.comp", product, activations, weights), product.loops.depth
+    taps = Counter.of(product.loops.window).count
+    shader.define(THREADS=_THREADS, TILE_ROWS=rows, TILE_COLUMNS=columns, HAS_ZERO_B=weights.has_zero)
     shader.define(HAS_TAIL=depth.extent % weights.fields != 0)
     shader.sizes(LENGTH=depth.extent, GROUP=weights.group // weights.fields)
-    shader.optional_size("TAPS", tap.count, used=tap.count != 1)
-    tiles = batch.count * ceil_div(row.count, rows) * ceil_div(column.count, columns)
+    shader.optional_size("TAPS", taps, used=taps != 1)
+    tiles = product.batch.count * ceil_div(product.row.count, rows) * ceil_div(product.column.count, columns)
     return Dispatch(shader, ceil_div(tiles, _THREADS), _THREADS, flops=product.flops)
 
 
