@@ -95,7 +95,7 @@ void main() {
     stage_rows(batch, first_row, step, thread);
     stage_columns(batch, first_column, step, thread);
     barrier();  // the tiles are written
-    [[unroll]] for (int unit = 0; unit < UNITS; unit += DEPTH / 4 / UNIT_TEXELS) {
+    for (int unit = 0; unit < UNITS; unit += DEPTH / 4 / UNIT_TEXELS) {
       EACH_MATRIX {
         MatrixA a;
         MatrixB b;

@@ -44,7 +44,6 @@ _LONGEST_GROUP = 1 << 15  # a longer sum of bytes times bytes could overflow
 
 # The side and the depth of int8 matrices, and their subgroup's size: NVIDIA's, AMD's, and lavapipe's.
 _MATRIX_SHAPES = ((16, 32, 32), (16, 16, 32), (8, 8, 8))
-_MATRIX_TILE = 64
 _MATRIX_FEATURES = ("CooperativeMatrix", "IntegerMatrix")
 _SHORTEST_HALF_GROUP = 128  # scaling a shorter group's sums costs more than int8 matrices gain on fp16 ones
 
@@ -73,18 +72,18 @@ def _on_matrices(product: Product, activations: _Bytes, weights: PackedWeights) 
     is_plain = not (product.loops.window or weights.has_zero) and activations.inside == 1
     if not (desktops and is_plain and step >= 32 and knows_extension("GL_KHR_cooperative_matrix")):
         return
-    bands = ceil_div(product.row.count, _MATRIX_TILE)
-    tiles = product.batch.count * bands * ceil_div(product.column.count, _MATRIX_TILE // 4)
     pays = not product.is_half or weights.group >= _SHORTEST_HALF_GROUP
-    suits = tuple(target for target in desktops if pays and tiles.high >= target.cores)
     for side, depth, subgroup in _MATRIX_SHAPES:
+        tile = 4 * side
+        tiles = product.batch.count * ceil_div(product.row.count, tile) * ceil_div(product.column.count, side)
+        suits = tuple(target for target in desktops if side == 16 and pays and tiles.high >= target.cores)
         shader = _shader("gemm_integer_matrix.comp", product, activations, weights)
-        shader.define(THREADS=4 * subgroup, SIDE=side, DEPTH=depth, TILE=_MATRIX_TILE, STEP=step)
+        shader.define(THREADS=4 * subgroup, SIDE=side, DEPTH=depth, TILE=tile, STEP=step)
         shader.sizes(STEPS=length // step, GROUP=weights.group // step)
-        shared = 2 * _MATRIX_TILE * (step + 16) + 4 * _MATRIX_TILE * (_MATRIX_TILE + 1)
+        shared = 2 * tile * (step + 16) + 4 * tile * (tile + 1)
         dispatch = Dispatch(shader, tiles, 4 * subgroup, (), shared, subgroup, product.flops)
         name, shape = f"gemm_integer_matrix{side}x{depth}", (side, side, depth)
-        yield Alternative(name, [dispatch], suits if side == 16 else (), _MATRIX_FEATURES, shape)
+        yield Alternative(name, [dispatch], suits, _MATRIX_FEATURES, shape)
 
 
 def _in_registers(product: Product, activations: _Bytes, weights: PackedWeights) -> list[Alternative]:

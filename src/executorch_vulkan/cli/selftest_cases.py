@@ -9,6 +9,8 @@ import torch.ao.quantization.fx._decomposed  # registers the quantized_decompose
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from executorch_vulkan.backend.lowering.token_sampling import SAMPLE
+
 
 @dataclass(frozen=True)
 class Case:
@@ -104,6 +106,21 @@ class Quantized(nn.Module):
         return (F.linear(x, ops.dequantize_per_channel(self.weight, self.scales, None, 0, *int8)),)
 
 
+class Decoding(nn.Module):
+    """4-bit weights on a prompt, and on one token with its norm; and a draw from logits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.randint(-8, 8, (134, 96), dtype=torch.int8))
+        self.register_buffer("scales", 0.01 + 0.01 * torch.rand(134))
+
+    def forward(self, prompt: Tensor, token: Tensor, logits: Tensor, top_k: Tensor) -> tuple[Tensor, ...]:
+        dequantize = torch.ops.quantized_decomposed.dequantize_per_channel
+        weight = dequantize(self.weight, self.scales, None, 0, -8, 7, torch.int8)
+        drawn = SAMPLE(logits, torch.ones(1), top_k, torch.full((1,), 0.9), top_k, top_k)
+        return F.linear(prompt, weight), F.linear(F.rms_norm(token, (96,)), weight), drawn
+
+
 _MATMUL_INPUTS = _normal((70, 96), (24, 1024), (3, 19, 21))
 _ATTENTION_INPUTS = _normal(*[(1, 3, 45, 32)] * 3, (1, 3, 700, 32))  # a cache long enough to be split
 _FP16 = {"force_fp16": True}
@@ -120,6 +137,7 @@ CASES = {
     "convolution_fp16": Case(Convolutions, _normal((1, 3, 27, 22)), _FP16),
     "large_convolution_fp16": Case(LargeConvolutions, _normal((1, 16, 42, 45)), _FP16),
     "quantized": Case(Quantized, _normal((11, 64))),
+    "decoding_fp16": Case(Decoding, lambda: (*_normal((37, 96), (1, 96), (3, 999))(), torch.tensor([40])), _FP16),
     "attention": Case(Attention, _ATTENTION_INPUTS),
     "attention_fp16": Case(Attention, _ATTENTION_INPUTS, _FP16),
 }
