@@ -4,7 +4,7 @@ from torch import nn
 from torch.export import Dim
 
 from executorch_vulkan.backend.codegen.glslang import knows_extension
-from tests.harness import BUFFERS, DEFAULTS, check, check_every_alternative
+from tests.harness import BUFFERS, DEFAULTS, CallFailed, check, check_every_alternative, lower
 
 pytestmark = pytest.mark.gpu
 
@@ -69,3 +69,21 @@ def test_fp16(device):
 def test_a_model_in_a_16_bit_dtype(dtype):
     model = nn.Linear(24, 10).to(dtype)
     check(model, (torch.randn(11, 24).to(dtype),), tolerance=2 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("options", "tolerance"), [({}, 1e-4), ({"force_fp16": True}, 5e-3)], ids=["fp32", "fp16"])
+def test_a_product_looks_up_each_batchs_matrix_itself_but_not_each_row(options, tolerance):
+    def model(x, experts, chosen, rows):
+        return x @ experts[chosen], experts[0][rows] @ experts[1].T
+
+    calls = [
+        (torch.randn(3, 11, 22), torch.randn(5, 22, 36), torch.tensor(chosen), torch.randint(22, (13,)))
+        for chosen in ([4, 0, 4], [1, -1, 2])
+    ]
+    options = {**options, "targets": ["adreno7xx", "discrete"]}
+    check_every_alternative(model, *calls, options=options, tolerance=tolerance)
+    lowered = lower(model, calls[0], {**options, **BUFFERS})
+    gathers = [step for step in lowered.steps if "aten.index.Tensor" in step["operators"]]
+    assert sorted("aten.bmm.default" in step["operators"] for step in gathers) == [False, True]
+    with pytest.raises(CallFailed, match="an index is out of range"):
+        lowered.run([(*calls[0][:2], torch.tensor([0, 5, 0]), calls[0][3])])

@@ -160,9 +160,8 @@ class _Fusion:
             added = set(value.walk(Load)).difference(operand.value.walk(Load))
             is_light &= all(load.tensor.is_constant or operand.vector_axes[0] in load.axes for load in added)
             is_light &= not any(map(needs_rounding, value.walk(Op)))  # `precise` stays out of inner loops
-            if not (
-                free or is_selection or is_light or (repeats <= 1 and _picks_whole_operands(producer, kernel, value))
-            ):
+            is_selection |= repeats <= 1 and _picks_whole_operands(producer, kernel, value)
+            if not (free or is_selection or is_light):
                 return False
         return free or self._bears(producer, reads_per_element(kernel.store.value, kernel.store.axes, tensor))
 
