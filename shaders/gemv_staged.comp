@@ -70,7 +70,7 @@ void fold_row(int row, int thread) {
 
 void main() {
   int thread = int(gl_LocalInvocationID.x);
-  int slice = thread / TILE_COLUMNS;
+  int slice = SLICES > 1 ? thread / TILE_COLUMNS : 0;
   int row = workgroup_index();
   int column = take_digit(row, ceil_divide(COLUMNS, TILE_COLUMNS)) * TILE_COLUMNS + thread % TILE_COLUMNS;
   // No early return: every invocation must reach the barriers.

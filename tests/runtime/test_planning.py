@@ -174,7 +174,9 @@ def test_only_alternatives_that_a_size_can_reach_are_kept(shorter_than, minimum,
 
 
 def test_of_two_alternatives_under_one_guard_only_the_first_is_kept():
-    program = programs.choices({"name": "first", "shorter_than": 9}, {"name": "twin"}, {"name": "wider", "shorter_than": 20})
+    program = programs.choices(
+        {"name": "first", "shorter_than": 9}, {"name": "twin"}, {"name": "wider", "shorter_than": 20}
+    )
     first, twin, *_ = program.plan["steps"][0]["alternatives"]
     twin["guard"] = first["guard"]
     assert reachable(program) == ["first", "wider", "floor"]

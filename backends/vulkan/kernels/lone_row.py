@@ -88,15 +88,15 @@ class _StagedRow(Family[RowTile]):
     def _methods(self, target: Target) -> Iterator[Method]:
         yield "floats"
         if unpacks_weights(self._product):
-            if self._product.is_half and target is APPLE:
+            if self._product.is_half and target in (APPLE, SOFTWARE):
                 yield "halves"
             if target.int8_rate and knows_extension("GL_EXT_integer_dot_product"):
                 yield "dots"
 
     def configurations(self, target: Target) -> Iterator[RowTile]:
         threads = 256 if target in _LARGE_WORKGROUP_TARGETS else 128
-        # A software driver pays for each barrier in each SIMD lane's worth of invocations.
-        shapes = [(32, 8), (32, 32)] if target is SOFTWARE else [(threads, columns) for columns in (4, 8, 16, 32, 64)]
+        # A software driver loads from shared memory lane by lane, unless all lanes are at one step.
+        shapes = [(32, 32)] if target is SOFTWARE else [(threads, columns) for columns in (4, 8, 16, 32, 64)]
         return (RowTile(*shape, method) for shape in shapes for method in self._methods(target))
 
     def cost(self, tile: RowTile, target: Target) -> float:
