@@ -90,8 +90,8 @@ void main() {
     barrier();  // the chunk is written
     int steps = int(uint(texels) / RUN);
 #if USES_DOTS || USES_HALVES
-    if (thread < steps) {
-      prepare_step(thread);
+    [[dont_unroll]] for (int step = thread; step < steps; step += THREADS) {
+      prepare_step(step);
     }
     barrier();  // the steps are prepared
 #endif

@@ -5,6 +5,10 @@ class Unsupported(Exception):
     """A node cannot run on the GPU. The message is the reason shown in the partitioner's report."""
 
 
+class UnsharedState(ValueError):
+    """The methods of a program cannot share a buffer, as `share_state` asks."""
+
+
 class InvalidGraph(Exception):
     """A lowering or a pass broke a rule of the IR: a fault in the compiler, not in the model."""
 

@@ -25,7 +25,7 @@ def states(lowered):
 ROWS = [(torch.full((2, 8), float(i + 1)), torch.tensor(at)) for i, at in enumerate(([0, 3], [4, 1], [3, 2]))]
 
 
-def test_each_kind_of_update_is_one_dispatch_in_place():
+def test_each_kind_of_update_is_in_place_and_two_share_a_dispatch():
     def step(self, x, at):
         self.put[at] = x
         self.copied.index_copy_(0, at, x)
@@ -39,7 +39,7 @@ def test_each_kind_of_update_is_one_dispatch_in_place():
     model = Stateful(step, **buffers, viewed=torch.randn(40), total=torch.randn(2, 8), count=torch.tensor(3))
     lowered = check(model, *ROWS)
     assert sorted(states(lowered)) == ["copied", "count", "put", "sliced", "total", "viewed"]
-    assert lowered.kernels.count("update") == 4
+    assert [step["alternatives"][0]["name"] for step in lowered.steps].count("update_pair") == 2
     assert "copy" not in lowered.kernels
 
 

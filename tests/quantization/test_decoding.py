@@ -94,11 +94,11 @@ def test_each_way_of_unpacking_in_fp16(storage):
         [(torch.randn(rows, depth) * scale[depth]).half().float() for _, depth in SCHEMES.values()]
         for rows in (21, 1, 13, 1)
     ]
-    options = {**storage, "force_fp16": True, "targets": ["adreno7xx", "mali", "apple"]}
+    options = {**storage, "force_fp16": True, "targets": ["adreno7xx", "mali", "apple", "software", "floor"]}
     lowered = harness.lower(model, calls[0], options, ((ROWS,) * len(SCHEMES),))
     lowered.assert_whole()
     expected, names = harness.eager(model, calls), set()
-    for run in ({"target": "adreno7xx"}, {"target": "mali"}, {"target": "apple"}, {"floor": True}):
+    for run in (*({"target": target} for target in options["targets"]), {"floor": True}):
         for got, wanted in zip(lowered.run(calls, **run), expected, strict=True):
             errors = dict(zip(SCHEMES, map(harness.relative_error, got, wanted), strict=True))
             assert max(errors.values()) < FP16_ERROR, (run, errors)
@@ -143,6 +143,23 @@ def test_a_scale_stays_apart_unless_it_is_the_rows_own():
     choosing = [step["operators"] for step in lowered.steps if "choose_qparams" in str(step["operators"])]
     assert len(choosing) == 2
     assert ".quantize_per" not in str(choosing)
+
+
+class QuantizedTwice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.layer = nn.RMSNorm(64), quantized(nn.Linear(64, 9), dynamic(4, 32))
+
+    def forward(self, x):
+        ops, limits, x = torch.ops.quantized_decomposed, (-128, 127, torch.int8), self.norm(x)
+        scale, zero = ops.choose_qparams_per_token_asymmetric(x, torch.int8)
+        rounded = ops.quantize_per_token(x, scale, zero, *limits)
+        return self.layer(ops.dequantize_per_token(rounded, scale, zero, *limits, torch.float32))
+
+
+def test_a_row_may_be_quantized_twice():
+    calls = [(torch.randn(rows, 64),) for rows in (21, 1)]
+    harness.check(QuantizedTwice(), *calls, dynamic_shapes=(ROWS,), options={"targets": ["software"]})
 
 
 class Caches(nn.Module):

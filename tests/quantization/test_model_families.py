@@ -1,5 +1,7 @@
 """The causal models that people run, with small random configurations, through `llm.export`."""
 
+import contextlib
+
 import pytest
 import torch
 import transformers
@@ -49,6 +51,19 @@ def test_one_partition_that_matches_eager(family, tmp_path):
         for length in (1, 14, 15, 18, 28, 9):
             harness.assert_close(generator.logits(tokens[:length]), expected[length - 1])
     assert not runtime.take_validation_messages()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_whole", [True, False], ids=["calibrated", "split"])
+def test_options_that_suit_forward_still_export(is_whole, tmp_path):
+    model, path, tokens = random_model("llama"), tmp_path / "model.pte", torch.randint(3, 203, (1, 5))
+    calibrated = {"force_fp16": True, "fp16_calibration": [(tokens, torch.tensor([0]))]}
+    options = {"targets": ["software"], **(calibrated if is_whole else {"buffer_limit": 4000})}
+    with contextlib.nullcontext() if is_whole else pytest.warns(match="tokens will be drawn on the CPU"):
+        llm.export(model, path, context=128, chunk=6, options=options)
+    generator = llm.Generator(path)
+    assert (generator._sampling is not None) == is_whole
+    assert list(generator.generate(tokens[0].tolist(), 1, stop=())) == [model(tokens).logits[0, -1].argmax()]
 
 
 def test_a_recurrent_state_is_refused_by_name():

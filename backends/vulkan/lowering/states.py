@@ -8,6 +8,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
+from ..errors import UnsharedState
+
 _WRITTEN_ELSEWHERE = "vulkan_written_elsewhere"
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _MUTATIONS = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -37,5 +39,5 @@ def state_names(program: ExportedProgram) -> set[str]:
     return marked | written_states(program)
 
 
-def cannot_share(name: str, cause: str) -> ValueError:
-    return ValueError(f"share_state cannot share the buffer {name} between methods, because {cause}")
+def cannot_share(name: str, cause: str) -> UnsharedState:
+    return UnsharedState(f"share_state cannot share the buffer {name} between methods, because {cause}")

@@ -32,6 +32,8 @@ def fuse_quantized_rows(graph: Graph, layouts: dict[Tensor, Layout]) -> None:
         found = prologues.absorb(merged, [node, ranges], lambda fused: fused.quantize.value, rows, length)
         if found is not None and _folds_each_row(found[0]):
             replaced.update({node: found[0], **dict.fromkeys((ranges, *found[1]))})
+            for part in (node, ranges, *found[1]):
+                prologues.maps.pop(part.output, None)  # so that a later quantization does not absorb it too
             layouts[pair.tensor] = Layout("buffer", tuple(range(len(pair.index))), pair.tensor.dtype)  # a texel a row
     graph.nodes = [kept for node in graph.nodes if (kept := replaced.get(node, node)) is not None]
 

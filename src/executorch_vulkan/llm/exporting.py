@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from executorch_vulkan.backend.errors import UnsharedState
 from executorch_vulkan.llm.generator import SAMPLING_METHOD
 
 
@@ -98,19 +100,40 @@ def export(
 ) -> Any:
     """Writes a .pte, with the metadata that ExecuTorch's LLM runner reads. Returns the partitioner, for its report.
 
-    With `sampling`, and unless `partitioner` is given or `share_state` is turned off, a second method draws the next
-    token on the GPU. The report is that of `forward`.
+    With `sampling`, a second method draws the next token on the GPU. It is left out if `partitioner` is given, or if
+    the two methods cannot share their caches. The report is that of `forward`.
     """
-    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
-
     from executorch_vulkan import VulkanPartitioner
 
-    methods = {"forward": trace(model, context, chunk)}
-    options = dict(options or {})
-    if sampling and partitioner is None and options.setdefault("share_state", True):
-        settings = torch.ones(1), torch.tensor([0]), torch.ones(1), torch.tensor([0])
-        methods[SAMPLING_METHOD] = _trace(_SamplingStep, model, context, chunk, *settings)
-    partitioners = {name: [partitioner or VulkanPartitioner(options)] for name in methods}
+    options = options or {}
+    if sampling and partitioner is None and options.get("share_state", True):
+        try:
+            return _export_with_sampling(model, path, context, chunk, {**options, "share_state": True})
+        except UnsharedState as error:
+            warnings.warn(f"tokens will be drawn on the CPU: {error}", stacklevel=2)
+    partitioner = partitioner or VulkanPartitioner(options)
+    _write({"forward": (trace(model, context, chunk), partitioner)}, _metadata(model, context, chunk), path)
+    return partitioner
+
+
+def _export_with_sampling(
+    model: Any, path: str | os.PathLike[str], context: int, chunk: int, options: dict[str, Any]
+) -> Any:
+    from executorch_vulkan import VulkanPartitioner
+
+    partitioner = VulkanPartitioner(options)
+    settings = torch.ones(1), torch.tensor([0]), torch.ones(1), torch.tensor([0])
+    if calls := options.get("fp16_calibration"):
+        options = {**options, "fp16_calibration": [(*call, *settings) for call in calls]}
+    methods = {
+        "forward": (trace(model, context, chunk), partitioner),
+        SAMPLING_METHOD: (_trace(_SamplingStep, model, context, chunk, *settings), VulkanPartitioner(options)),
+    }
+    _write(methods, _metadata(model, context, chunk), path)
+    return partitioner
+
+
+def _metadata(model: Any, context: int, chunk: int) -> dict[str, Any]:
     metadata = {
         "get_max_context_len": context,
         "get_max_seq_len": chunk,
@@ -120,13 +143,22 @@ def export(
         "use_kv_cache": True,
         "enable_dynamic_shape": True,
     }
-    constants = {name: value for name, value in metadata.items() if value is not None}
-    # The check takes the length of a gather's result, which fixes the number of tokens in a mixture of experts.
-    config = EdgeCompileConfig(_check_ir_validity=False)
+    return {name: value for name, value in metadata.items() if value is not None}
+
+
+def _write(
+    methods: Mapping[str, tuple[ExportedProgram, Any]], metadata: dict[str, Any], path: str | os.PathLike[str]
+) -> None:
+    """`methods` has each one's program and partitioner."""
+    from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
+
     edge = to_edge_transform_and_lower(
-        methods, partitioner=partitioners, constant_methods=constants, compile_config=config
+        {name: program for name, (program, _) in methods.items()},
+        partitioner={name: [partitioner] for name, (_, partitioner) in methods.items()},
+        constant_methods=metadata,
+        # The check takes the length of a gather's result, which fixes the number of tokens in a mixture of experts.
+        compile_config=EdgeCompileConfig(_check_ir_validity=False),
     )
     program = edge.to_executorch()
     with Path(path).open("wb") as file:
         program.write_to_file(file)
-    return partitioners["forward"][0]
