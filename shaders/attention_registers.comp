@@ -19,7 +19,10 @@ const int TILE_ROWS = ROWS_EACH * TEAMS;
 // A team's rows lie side by side, so that their addresses differ by constants.
 shared vec4 queries[TILE_ROWS * DEPTH];
 shared vec4 block_weights[ROWS_EACH * THREADS];
-shared vec4 by_lane[THREADS];  // for each row: the largest scores, and at the end the totals
+shared vec4 lane_largest[THREADS];  // for each row, of one lane's quad
+// Each lane's softmax so far, for which Mali has no registers left.
+shared vec4 largest_so_far[THREADS];
+shared vec4 lane_totals[THREADS];
 
 void multiply_keys(int batch, int quad, int team, out vec4 products[ROWS_EACH]) {
   PlaceK place = locate_k(batch, quad);
@@ -57,32 +60,34 @@ void main() {
     }
     queries[team * ROWS_EACH * DEPTH + texel] = q;
   }
-  barrier();  // the queries are written
+  lane_totals[thread] = vec4(0.0);
+  barrier();  // the queries and the totals are written
   ivec2 visible = visible_quads(batch, first_row, end_row, thread);
 
   vec4 sums[ROWS_EACH];
   EACH_ROW sums[i] = vec4(0.0);
-  vec4 largest = vec4(LOWEST);
-  vec4 totals = vec4(0.0);  // of this lane's keys only
+  largest_so_far[thread] = vec4(LOWEST);
 
   for (int first_quad = visible.x; first_quad < visible.y; first_quad += LANES) {
     int quad = min(first_quad + lane, visible.y - 1);
     vec4 scores[ROWS_EACH];
     multiply_keys(batch, quad, team, scores);
-    vec4 candidates = largest;
+    vec4 candidates = vec4(LOWEST);
     EACH_ROW {
       // A row past the end repeats the last, and is not stored.
-      vec4 scored = score(batch, min(own_row + i, end_row - 1), quad, scores[i]);
+      vec4 scored = score(batch, min(own_row + i, ROWS - 1), quad, scores[i]);
       scores[i] = mix(MASKED, scored, bvec4(first_quad + lane < visible.y));
       candidates[i] = largest_of(scores[i]);
     }
-    by_lane[thread] = candidates;
+    lane_largest[thread] = candidates;
     barrier();  // the largest scores are written, and the last block's weights have been read
 
     [[dont_unroll]] for (int other = 0; other < LANES; ++other) {
-      vec4 others = by_lane[team * LANES + other];
+      vec4 others = lane_largest[team * LANES + other];
       EACH_ROW candidates[i] = max(candidates[i], others[i]);
     }
+    vec4 largest = largest_so_far[thread];
+    vec4 totals = lane_totals[thread];
     EACH_ROW {
       float shrink = raise(largest[i], candidates[i]);
       vec4 p = weights(scores[i], largest[i]);
@@ -90,19 +95,19 @@ void main() {
       totals[i] = totals[i] * shrink + sum_of(p);
       sums[i] *= shrink;
     }
+    largest_so_far[thread] = largest;
+    lane_totals[thread] = totals;
     barrier();  // the weights are written, and the largest scores have been read
 
     add_values(batch, first_quad, min(LANES, visible.y - first_quad), team, min(lane, WIDTH - 1), sums);
   }
 
-  by_lane[thread] = totals;
-  barrier();
-  totals = vec4(0.0);
+  vec4 totals = vec4(0.0);
   [[dont_unroll]] for (int other = 0; other < LANES; ++other) {
-    totals += by_lane[team * LANES + other];
+    totals += lane_totals[team * LANES + other];
   }
   EACH_ROW {
-    if (own_row + i < end_row && lane < WIDTH) {
+    if (batch < BATCHES && own_row + i < ROWS && lane < WIDTH) {
       store_out(batch, own_row + i, lane, normalized(sums[i], totals[i]));
     }
   }

@@ -81,11 +81,16 @@ void add_chunk(PlaceA place_a[TILE_ROWS], PlaceB place_b, int first, int end) {
   vec4 zeros[TILE_COLUMNS] = load_zeros(place_b, first_word);
   f16vec4 chunk[TILE_ROWS][TILE_COLUMNS];
   EACH_ROW EACH_COLUMN chunk[i][j] = f16vec4(0.0);
-  [[dont_unroll]] for (int word = first_word; word < end >> (WORD_TEXELS - 1); ++word) {
-    ivec4 words[TILE_COLUMNS] = load_words(place_b, word);
-    [[unroll]] for (int texel = 0; texel < WORD_TEXELS; ++texel) {
+  // A short tile is for a GPU with few registers, which has no room for a whole word's activations either.
+  const int step = TILE_ROWS >= 8 ? WORD_TEXELS : 1;
+  [[dont_unroll]] for (int depth = first; depth < end; depth += step) {
+    ivec4 words[TILE_COLUMNS] = load_words(place_b, depth >> (WORD_TEXELS - 1));
+    if (step < WORD_TEXELS) {
+      EACH_COLUMN words[j] >>= 4 * (depth & 1);
+    }
+    [[unroll]] for (int texel = 0; texel < step; ++texel) {
       f16vec4 a[TILE_ROWS];
-      EACH_ROW a[i] = load_a(place_a[i], word * WORD_TEXELS + texel);
+      EACH_ROW a[i] = load_a(place_a[i], depth + texel);
       [[unroll]] for (int k = 0; k < 4; ++k) {
         EACH_COLUMN {
           f16vec4 b = f16vec4(field_fractions(words[j], 4 * texel + k));

@@ -39,6 +39,7 @@ _MOST_DECODE_QUERIES = 8
 _MOST_HEAD_TEXELS = 64
 _READS_QUADS = ("decode", "registers")
 
+_MOST_STAGED_WIDTH = 32  # lab: texels; a wider head spills in the tiled kernel
 _REGISTER_THREADS = 64
 _FEWEST_LANES = 4
 _FOUR_ROW_REGISTERS = 80  # lab
@@ -184,7 +185,7 @@ class _Kernels:
             shader.define(LANES=lanes, ROWS_EACH=each)
             tiles = self._tiles(threads // lanes * each)
             dispatch = Dispatch(shader, tiles, threads, shared_bytes=shared_bytes(*shape), flops=self._flops)
-            yield Alternative("attention_tiled", [dispatch], _STAGING_TARGETS)
+            yield Alternative("attention_tiled", [dispatch], _STAGING_TARGETS if width <= _MOST_STAGED_WIDTH else ())
 
     def on_matrices(self) -> Iterator[Alternative]:
         options, layouts = self._context.options, self._context.layouts
@@ -217,12 +218,15 @@ class _Kernels:
         lanes = max(width, int(ceil_div(depth, 2)), _FEWEST_LANES)
         teams = _REGISTER_THREADS // lanes
         threads = teams * lanes
-        targets = [target for target in self._context.targets if target in _REGISTER_TARGETS]
-        heights = {target: 4 if target.registers >= _FOUR_ROW_REGISTERS else 3 for target in targets}
+        takers = (*_REGISTER_TARGETS, *_STAGING_TARGETS) if width > _MOST_STAGED_WIDTH else _REGISTER_TARGETS
+        targets = [target for target in self._context.targets if target in takers]
+        # With a last quad that is partly filled, each of a quad's keys needs an address of its own.
+        is_tight = self._loops.key.extent % 4 != 0 and not self._context.options.allows_half(self._node.origin)
+        heights = {target: 4 if target.registers >= _FOUR_ROW_REGISTERS else 3 - is_tight for target in targets}
         for rows in dict.fromkeys(heights.values()):
             shader = self._tiled_shader("registers", threads)
             shader.define(LANES=lanes, ROWS_EACH=rows)
-            shared = 16 * (rows * teams * depth + (rows + 1) * threads) + 16
+            shared = 16 * (rows * teams * depth + (rows + 3) * threads) + 16
             dispatch = Dispatch(shader, self._tiles(rows * teams), threads, shared_bytes=shared, flops=self._flops)
             suits = tuple(target for target in targets if heights[target] == rows)
             yield Alternative("attention_registers", [dispatch], suits, configuration=f"{rows}rows_{lanes}lanes")
