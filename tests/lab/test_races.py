@@ -22,8 +22,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("the_lab")]
 TARGETS = ["mali", "discrete"]
 
 
-def attention(queries, keys, head, width):
-    model = functools.partial(F.scaled_dot_product_attention, is_causal=queries > 1)
+def attention(queries, keys, head, width, *, is_causal=True):
+    model = functools.partial(F.scaled_dot_product_attention, is_causal=is_causal and queries > 1)
     return model, [(1, 2, queries, head), (1, 2, keys, head), (1, 2, keys, width)]
 
 
@@ -45,7 +45,7 @@ def between_layers(layer, channels):
 CASES = {
     "attention_decode.comp": lambda: attention(1, 200, 40, 40),
     "attention_matrix.comp": lambda: attention(70, 70, 8, 36),
-    "attention_registers.comp": lambda: attention(70, 70, 12, 12),
+    "attention_registers.comp": lambda: attention(70, 70, 12, 12, is_causal=False),  # a mask adds barriers
     "attention_tiled.comp": lambda: attention(70, 70, 12, 12),
     "block.comp": lambda: (Side([Inverted(8, 96, 8), Inverted(8, 32, 0)]), [(1, 8, 14, 15)] * 2),
     "gemm_integer_matrix.comp": lambda: (schemes.quantized(nn.Linear(96, 70), schemes.dynamic(4, 32)), [(70, 96)]),

@@ -34,7 +34,7 @@ def tokens(start, count):
 
 def assert_caches_stay_in_place(lowered):
     layers = models.LAYERS or 30
-    assert (attention_steps(lowered), lowered.kernels.count("update")) == (layers, 2 * layers)
+    assert (attention_steps(lowered), lowered.kernels.count("update")) == (layers, layers)  # keys and values in one
     # An update that cannot be in place is preceded by a copy of its base, or followed by one into the state.
     assert not [step["name"] for step in lowered.steps if step["name"].endswith(("_base", "_stored"))]
 
