@@ -75,7 +75,7 @@ void main() {
     vec4 candidates = vec4(LOWEST);
     EACH_ROW {
       // A row past the end repeats the last, and is not stored.
-      vec4 scored = score(batch, min(own_row + i, ROWS - 1), quad, scores[i]);
+      vec4 scored = score(batch, min(own_row + i, end_row - 1), quad, scores[i]);
       scores[i] = mix(MASKED, scored, bvec4(first_quad + lane < visible.y));
       candidates[i] = largest_of(scores[i]);
     }
@@ -107,7 +107,7 @@ void main() {
     totals += lane_totals[team * LANES + other];
   }
   EACH_ROW {
-    if (batch < BATCHES && own_row + i < ROWS && lane < WIDTH) {
+    if (own_row + i < end_row && lane < WIDTH) {
       store_out(batch, own_row + i, lane, normalized(sums[i], totals[i]));
     }
   }

@@ -106,7 +106,8 @@ class RegisterProduct(Family[RegisterTile]):
         places = tile.rows * max(2 if self._taps > 1 else 1, self._a_loads) + (0 if tile.blocked else 2 * tile.columns)
         # In fp32 a compiler loads half of a block at a time.
         weights = (4 if tile.half else 2) * tile.columns * b_words
-        return sums + tile.rows * a_words + weights + places + 8
+        slicing = 4 if tile.slices > 1 and self._product.packed_weights else 0
+        return sums + tile.rows * a_words + weights + places + slicing + 8
 
     def _stored_words(self, operand: Expr) -> int | None:
         """Of a texel, if the operand is a tensor as it is stored, or pieces of such tensors that end with a texel."""
