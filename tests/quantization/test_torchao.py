@@ -67,7 +67,7 @@ def test_every_kernel_reads_packed_weights(fp16):
     model, calls, shapes = linear_layers([(weight_only(4, 32, True), 96, 37), (dynamic(8), 37, 96)], (19, 1, 5))
     settings = {"options": {"force_fp16": fp16}, "tolerance": 1e-2 if fp16 else 1e-4, "variants": [harness.BUFFERS]}
     ran = harness.check_every_alternative(model, *calls, dynamic_shapes=shapes, **settings)
-    assert ran >= {"gemv", "gemv_rows", "gemm_registers"}
+    assert ran >= {"gemv_staged" if fp16 else "gemv", "gemv_rows", "gemm_registers"}
     assert any(name.startswith("gemm_shared_") for name in ran)
 
 
@@ -82,7 +82,7 @@ def test_long_rows_take_a_whole_group_at_a_step():
     ("storage", "runs"),
     [
         (harness.BUFFERS, {"mali": ["run2", "run4"], "discrete": ["run4", "run8"]}),
-        (harness.TEXTURES, {"adreno7xx": ["run2", "run4"]}),
+        (harness.TEXTURES, {"adreno7xx": ["run2"]}),  # gemv_staged takes the one row, with its copy to a texture
     ],
 )
 def test_a_step_of_few_rows_is_as_long_as_the_targets_registers_allow(storage, runs):
@@ -111,8 +111,8 @@ def test_int8_tensors_pass_the_default_check_of_the_graph_and_use_the_matrix_ker
     edge = harness.to_edge_transform_and_lower(program, partitioner=[harness.VulkanPartitioner()])
     lowered = harness.Lowered(edge.to_executorch())
     lowered.assert_whole()
-    assert "gemm_registers" in lowered.kernels
     harness.assert_calls_close(lowered.run(calls), harness.eager(layer, calls))
+    assert lowered.calls[0].alternatives[-1].startswith("gemm")
 
 
 def test_embeddings():
